@@ -1,0 +1,387 @@
+"""Real database servers on loopback, and databases in them that hold Airflow's real schema."""
+
+import atexit
+import contextlib
+import itertools
+import os
+import pwd
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from tests.support.programs import (
+    CACHE,
+    CHECKOUT,
+    built_once,
+    clone_conda_prefix,
+    conda_prefix,
+    system_program,
+)
+
+FLAVORS = ("mysql-8.0", "mysql-8.4", "mysql-9", "mariadb-10.11", "postgresql", "sqlite")
+SCHEMAS = CHECKOUT / "tests" / "schemas"
+HOST = "127.0.0.1"
+ADMIN_PASSWORD = "admin-Passw0rd"
+READER_PASSWORD = "reader-Passw0rd"
+START_SECONDS = 120
+
+CREATE_MYSQL_ADMIN = f"""\
+CREATE USER IF NOT EXISTS admin IDENTIFIED BY '{ADMIN_PASSWORD}';
+GRANT ALL ON *.* TO admin WITH GRANT OPTION;
+"""
+CREATE_MYSQL_READER = (
+    "CREATE USER {reader} IDENTIFIED BY '{password}'",
+    "GRANT SELECT ON {database}.* TO {reader}",
+    "GRANT PROCESS ON *.* TO {reader}",
+    "GRANT SELECT ON performance_schema.* TO {reader}",
+)
+CREATE_POSTGRESQL_READER = (
+    "CREATE ROLE {reader} LOGIN PASSWORD '{password}'",
+    "GRANT SELECT ON ALL TABLES IN SCHEMA public TO {reader}",
+    "ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO {reader}",
+)
+MYSQL_SESSIONS = "SELECT id FROM information_schema.processlist WHERE db = :database"
+
+
+def start_server(flavor, options=()):
+    """A running server with its own data directory; `options` go on its command line."""
+    if flavor not in FLAVORS:
+        raise ValueError(f"unknown flavor {flavor!r}; choose from {', '.join(FLAVORS)}")
+    kinds = {"mysql": MySQL, "mariadb": MariaDB, "postgresql": PostgreSQL, "sqlite": SQLite}
+    server = kinds[flavor.partition("-")[0]](flavor, options)
+    try:
+        server.initialize()
+        server.start()
+    except BaseException:
+        server.close()
+        raise
+    return server
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind((HOST, 0))
+        return probe.getsockname()[1]
+
+
+def execute(engine, statements):
+    """Run and commit each statement as it is, with no parameter substitution."""
+    with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+        for statement in statements:
+            connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
+
+
+class Database:
+    """One database, an administrator's engine on it, and an account that can only read it."""
+
+    def __init__(self, server, name, release):
+        self.server = server
+        self.name = name
+        self.release = release
+        self.reader = f"{name}_reader"
+        self.admin_url = server.url("admin", ADMIN_PASSWORD, name)
+        self.reader_url = server.url(self.reader, READER_PASSWORD, name)
+        self.engine = server.connect(self.admin_url)
+
+    def reset(self):
+        """Empty every table but `alembic_version`."""
+        tables = set(sa.inspect(self.engine).get_table_names()) - {"alembic_version"}
+        quote = self.engine.dialect.identifier_preparer.quote_identifier
+        self.execute_unchecked(f"DELETE FROM {quote(table)}" for table in tables)
+
+    def execute_unchecked(self, statements):
+        """Run SQL text with foreign keys neither checked nor cascading."""
+        off, on = self.server.foreign_key_switches
+        try:
+            execute(self.engine, [off, *statements, on])
+        except BaseException:
+            self.engine.dispose()  # Its pooled connection still has the checks off.
+            raise
+
+    def drop(self):
+        self.engine.dispose()
+        self.server.drop_database(self)
+
+
+class Server:
+    """`stop()` keeps the data and the port for `start()`; `close()` removes everything."""
+
+    dialect: str
+    schema_file: str
+    driver: str
+    admin_database: str
+    foreign_key_switches: tuple
+    connect_args: dict
+    stop_signal = signal.SIGTERM
+
+    def __init__(self, flavor, options):
+        self.flavor = flavor
+        self.options = list(options)
+        self.port = free_port()
+        self.directory = Path(tempfile.mkdtemp(prefix=f"ti-watchdog-{flavor}-"))
+        self.data = self.directory / "data"
+        self.error_log = self.directory / "error.log"
+        self.engine = self.connect(self.url("admin", ADMIN_PASSWORD, self.admin_database))
+        self._process = None
+        self._account = {}
+        self._numbers = itertools.count(1)
+        atexit.register(self.close)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    @property
+    def pid(self):
+        return self._process.pid if self._process else None
+
+    def url(self, user, password, database):
+        return f"{self.driver}://{user}:{password}@{HOST}:{self.port}/{database}"
+
+    def connect(self, url):
+        return sa.create_engine(url, connect_args=self.connect_args, pool_pre_ping=True)
+
+    def start(self):
+        if self._process:
+            return
+        with self.error_log.open("ab") as log:
+            # Its own session, so that Ctrl-C reaches the tests first and they stop it in order.
+            self._process = subprocess.Popen(
+                [*self.command(), *self.options],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self.directory,
+                start_new_session=True,
+                **self._account,
+            )
+        deadline = time.monotonic() + START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            try:
+                self.engine.connect().close()
+            except sa.exc.DBAPIError:
+                time.sleep(0.05)
+            else:
+                return
+        self.stop()
+        log_tail = self.error_log.read_text(errors="replace")[-3000:]
+        raise RuntimeError(f"{self.flavor} did not start:\n{log_tail}")
+
+    def stop(self, how=None):
+        """Shut down in order, or with the signal `how`."""
+        process, self._process = self._process, None
+        if process is None:
+            return
+        process.send_signal(signal.SIGCONT)  # A test may have frozen it.
+        self.engine.dispose()
+        process.send_signal(how or self.stop_signal)
+        try:
+            process.wait(60)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def close(self):
+        atexit.unregister(self.close)
+        self.stop(self.discard_signal)
+        shutil.rmtree(self.directory, ignore_errors=True)
+
+    def create_database(self, release="3.3.1"):
+        """A database with the empty schema of `release`, or with no tables if that is None."""
+        database = Database(self, f"airflow_{next(self._numbers)}", release)
+        self.create_empty(database)
+        if release:
+            schema = (SCHEMAS / release / self.schema_file).read_text().splitlines()
+            database.execute_unchecked(line for line in schema if not line.startswith("--"))
+        names = {"database": database.name, "reader": database.reader, "password": READER_PASSWORD}
+        execute(database.engine, [statement.format(**names) for statement in self.create_reader])
+        return database
+
+    def administer(self, *statements):
+        execute(self.engine, statements)
+
+
+class MySQL(Server):
+    dialect = "mysql"
+    schema_file = "mysql.sql"
+    driver = "mysql+pymysql"
+    admin_database = "mysql"
+    create_reader = CREATE_MYSQL_READER
+    foreign_key_switches = ("SET foreign_key_checks = 0", "SET foreign_key_checks = 1")
+    connect_args = {"init_command": "SET time_zone = '+00:00'", "connect_timeout": 10}  # noqa: RUF012
+    discard_signal = signal.SIGKILL
+    # Commits still reach the operating system, so they outlive a killed server.
+    storage_options = (
+        "--innodb-flush-log-at-trx-commit=2",
+        "--innodb-flush-method=nosync",
+        "--innodb-doublewrite=0",
+        "--innodb-file-per-table=0",
+    )
+    own_options = ("--mysqlx=OFF", "--skip-log-bin")
+
+    def program(self):
+        return conda_prefix(self.flavor) / "bin" / "mysqld"
+
+    def base_command(self, data):
+        as_root = ["--user=root"] if os.geteuid() == 0 else []
+        return [self.program(), "--no-defaults", *as_root, f"--datadir={data}"]
+
+    def initialize(self):
+        template = CACHE / "data" / self.flavor
+        with built_once(template) as needed:
+            if needed:
+                self.bootstrap(template)
+        shutil.copytree(template, self.data)
+        (self.directory / "admin.sql").write_text(CREATE_MYSQL_ADMIN)
+
+    def bootstrap(self, data):
+        _run([*self.base_command(data), "--initialize-insecure", "--innodb-redo-log-capacity=8M"])
+
+    def command(self):
+        return [
+            *self.base_command(self.data),
+            f"--bind-address={HOST}",
+            f"--port={self.port}",
+            f"--socket={self.directory}/socket",
+            f"--pid-file={self.directory}/pid",
+            f"--log-error={self.error_log}",
+            f"--init-file={self.directory}/admin.sql",
+            "--skip-name-resolve",
+            "--secure-file-priv=",
+            "--explicit-defaults-for-timestamp=ON",
+            *self.storage_options,
+            *self.own_options,
+        ]
+
+    def create_empty(self, database):
+        self.administer(
+            f"CREATE DATABASE {database.name} CHARACTER SET utf8mb4 COLLATE utf8mb4_unicode_ci"
+        )
+
+    def drop_database(self, database):
+        # A transaction that a test left open would hold the drop up for good.
+        with self.engine.connect() as connection:
+            sessions = connection.scalars(sa.text(MYSQL_SESSIONS), {"database": database.name})
+            for session in sessions.all():
+                with contextlib.suppress(sa.exc.DBAPIError):
+                    connection.exec_driver_sql(f"KILL {session}")
+        self.administer(f"DROP DATABASE {database.name}", f"DROP USER IF EXISTS {database.reader}")
+
+
+class MariaDB(MySQL):
+    schema_file = "mariadb.sql"
+    storage_options = ("--innodb-flush-log-at-trx-commit=2", "--debug-no-sync",
+        "--innodb-file-per-table=0")
+    own_options = ()
+
+    def program(self):
+        return system_program("mariadbd", "mariadb-server-core")
+
+    def bootstrap(self, data):
+        installer = system_program("mariadb-install-db", "mariadb-server-core")
+        options = self.base_command(data)[1:]
+        _run([installer, *options, "--skip-test-db", "--skip-name-resolve"])
+
+
+class PostgreSQL(Server):
+    dialect = "postgresql"
+    schema_file = "postgresql.sql"
+    driver = "postgresql+psycopg"
+    admin_database = "postgres"
+    create_reader = CREATE_POSTGRESQL_READER
+    foreign_key_switches = (
+        "SET session_replication_role = replica",
+        "SET session_replication_role = origin",
+    )
+    connect_args = {"options": "-c timezone=UTC", "connect_timeout": 10}  # noqa: RUF012
+    stop_signal = signal.SIGINT
+    discard_signal = signal.SIGQUIT
+
+    def initialize(self):
+        self.prefix = conda_prefix(self.flavor)
+        password_file = self.directory / "password"
+        password_file.write_text(ADMIN_PASSWORD)
+        if os.geteuid() == 0:
+            self._run_as_nobody()
+        initdb = [self.prefix / "bin" / "initdb", self.data, "--no-sync", "--no-locale"]
+        account = ["--username=admin", f"--pwfile={password_file}", "--auth=scram-sha-256"]
+        _run([*initdb, *account, "--encoding=UTF8"], cwd=self.directory, **self._account)
+
+    def _run_as_nobody(self):
+        """PostgreSQL refuses to run as root, and root's checkout may be closed to others."""
+        nobody = pwd.getpwnam("nobody")
+        self._account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+        for path in (self.directory, *self.directory.iterdir()):
+            os.chown(path, nobody.pw_uid, nobody.pw_gid)
+        reachable = ["test", "-x", self.prefix / "bin" / "postgres"]
+        if subprocess.run(reachable, check=False, **self._account).returncode:
+            self.prefix = clone_conda_prefix(self.flavor, self.directory / "programs")
+
+    def command(self):
+        return [
+            self.prefix / "bin" / "postgres",
+            *("-D", self.data, "-h", HOST, "-p", str(self.port), "-k", self.directory),
+            "--fsync=off",
+        ]
+
+    def create_empty(self, database):
+        self.administer(f"CREATE DATABASE {database.name}")
+
+    def drop_database(self, database):
+        self.administer(
+            f"DROP DATABASE {database.name} WITH (FORCE)", f"DROP ROLE IF EXISTS {database.reader}"
+        )
+
+
+class SQLite(Server):
+    """Files in a directory: there is no process, port or account."""
+
+    dialect = "sqlite"
+    schema_file = "sqlite.sql"
+    admin_database = "admin"
+    create_reader = ()
+    foreign_key_switches = ("PRAGMA foreign_keys = OFF", "PRAGMA foreign_keys = ON")
+    discard_signal = None
+
+    def url(self, user, password, database):
+        return f"sqlite:///{self.directory / database}.db"
+
+    def connect(self, url):
+        engine = sa.create_engine(url, connect_args={"timeout": 30})
+
+        @sa.event.listens_for(engine, "connect")
+        def configure(connection, _):
+            connection.executescript("PRAGMA foreign_keys = ON; PRAGMA synchronous = OFF")
+
+        return engine
+
+    def initialize(self):
+        self.port = None
+
+    def start(self):
+        pass
+
+    def create_empty(self, database):
+        database.engine.connect().close()
+
+    def drop_database(self, database):
+        for path in self.directory.glob(f"{database.name}.db*"):
+            path.unlink()
+
+
+def _run(command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    if done.returncode:
+        raise RuntimeError(f"{command[0]} failed:\n{done.stdout}{done.stderr}")
