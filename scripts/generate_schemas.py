@@ -48,7 +48,9 @@ def mysql_statements(database, connection):
 def postgresql_statements(database, connection):
     url = database.admin_url.replace("+psycopg", "")
     options = ["--schema-only", "--no-owner", "--no-privileges", "--no-comments"]
-    dump = subprocess.check_output([database.server.prefix / "bin/pg_dump", *options, url], text=True)
+    dump = subprocess.check_output(
+        [database.server.prefix / "bin/pg_dump", *options, url], text=True
+    )
     # pg_dump puts a comment such as "-- Name: log; Type: TABLE; …" above each object.
     for section in re.split(r"^-- Name: .*$", dump, flags=re.MULTILINE)[1:]:
         yield re.sub(r"^(--|\\|SET ).*$", "", section, flags=re.MULTILINE).strip().rstrip(";")

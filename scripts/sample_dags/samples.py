@@ -89,3 +89,13 @@ with sample("rules"):
         named("teardown")().as_teardown(setups=wait.operator.upstream_list),
     ]
     [wait, named("other")()] >> named("one_success", trigger_rule="one_success")()
+
+
+@task_group
+def body():
+    named("first")() >> named("second").expand(value=[1, 2])
+
+
+if hasattr(body, "loop"):
+    with sample("looped"):
+        named("extract")() >> body.loop(max_iterations=3) >> named("publish")()

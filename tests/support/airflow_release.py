@@ -24,6 +24,9 @@ RESOLVED_AS_OF = {
     "3.4.1": None,
 }
 RELEASES = tuple(RESOLVED_AS_OF)
+# 3.4.1 is installable only as the core package, which holds the migrations and the serializer:
+# take the Task SDK of 3.4.0, and leave out the meta package that providers ask for.
+OVERRIDES = {"3.4.1": "apache-airflow-task-sdk==1.4.0\napache-airflow; python_version < '3'\n"}
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,9 @@ def install(release):
             subprocess.run([*uv, "venv", "--python", python, venv], check=True)
             packages = [f"{distribution}=={release}", *MYSQL_DRIVERS, *POSTGRESQL_DRIVERS]
             options = ["--python", venv, *(["--exclude-newer", cutoff] if cutoff else [])]
+            if release in OVERRIDES:
+                (venv / "overrides.txt").write_text(f"{packages[0]}\n{OVERRIDES[release]}")
+                options += ["--overrides", venv / "overrides.txt"]
             subprocess.run([*uv, "pip", "install", *options, *packages], check=True)
     return venv
 

@@ -1,13 +1,12 @@
 """Finds the real programs that the tests run, fetching those of conda-forge on first use."""
 
-import asyncio
 import fcntl
 import os
 import shutil
+import subprocess
+import sys
 from contextlib import contextmanager
 from pathlib import Path
-
-import rattler
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("TI_WATCHDOG_TEST_CACHE") or CHECKOUT / ".cache").resolve()
@@ -48,20 +47,21 @@ def conda_prefix(name):
     prefix = CACHE / "programs" / name
     with built_once(prefix) as needed:
         if needed:
-            try:
-                _install(_solve(CONDA_PACKAGES[name]), prefix)
-            except Exception as error:
-                raise MissingProgramError(
-                    f"could not fetch {CONDA_PACKAGES[name]} from conda-forge: {error}"
-                ) from error
+            conda_install(name, prefix)
     return prefix
 
 
-def clone_conda_prefix(name, target):
-    """Install the same packages again at `target`, from the local package cache."""
-    manifests = (conda_prefix(name) / "conda-meta").glob("*.json")
-    _install([rattler.PrefixRecord.from_path(path) for path in manifests], target)
-    return target
+def conda_install(name, prefix):
+    """Install one of CONDA_PACKAGES at `prefix`. Downloads are cached."""
+    spec = CONDA_PACKAGES[name]
+    script = Path(__file__).with_name("conda_install.py")
+    command = [sys.executable, "-P", script, spec, prefix, CACHE / "conda"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise MissingProgramError(
+            f"could not fetch {spec} from conda-forge:\n{done.stderr[-2000:]}"
+        )
+    return prefix
 
 
 def system_program(name, debian_package):
@@ -71,19 +71,3 @@ def system_program(name, debian_package):
     if found is None:
         raise MissingProgramError(f"{name} is not installed (Debian package {debian_package})")
     return Path(found)
-
-
-def _solve(spec):
-    return asyncio.run(
-        rattler.solve(
-            ["conda-forge"],
-            [spec],
-            gateway=rattler.Gateway(cache_dir=CACHE / "conda" / "index"),
-            virtual_packages=rattler.VirtualPackage.detect(),
-        )
-    )
-
-
-def _install(records, prefix):
-    packages = CACHE / "conda" / "packages"
-    asyncio.run(rattler.install(records, prefix, cache_dir=packages, show_progress=False))

@@ -19,7 +19,7 @@ from tests.support.programs import (
     CACHE,
     CHECKOUT,
     built_once,
-    clone_conda_prefix,
+    conda_install,
     conda_prefix,
     system_program,
 )
@@ -282,8 +282,11 @@ class MySQL(Server):
 
 class MariaDB(MySQL):
     schema_file = "mariadb.sql"
-    storage_options = ("--innodb-flush-log-at-trx-commit=2", "--debug-no-sync",
-        "--innodb-file-per-table=0")
+    storage_options = (
+        "--innodb-flush-log-at-trx-commit=2",
+        "--debug-no-sync",
+        "--innodb-file-per-table=0",
+    )
     own_options = ()
 
     def program(self):
@@ -327,7 +330,7 @@ class PostgreSQL(Server):
             os.chown(path, nobody.pw_uid, nobody.pw_gid)
         reachable = ["test", "-x", self.prefix / "bin" / "postgres"]
         if subprocess.run(reachable, check=False, **self._account).returncode:
-            self.prefix = clone_conda_prefix(self.flavor, self.directory / "programs")
+            self.prefix = conda_install(self.flavor, self.directory / "programs")
 
     def command(self):
         return [
