@@ -1,0 +1,47 @@
+SYSTEM_PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTHON := $(BIN)/python
+RUNTIME := $(VENV)/.runtime
+ENV := $(VENV)/.development
+
+.DEFAULT_GOAL := help
+.PHONY: help demo lint test test-system bench config-example
+
+help: ## List the targets
+	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 20
+
+$(PYTHON):
+	@$(SYSTEM_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"Python 3.11 or later is needed: make SYSTEM_PYTHON=python3.11 ...")'
+	$(SYSTEM_PYTHON) -m venv $(VENV)
+
+$(RUNTIME): pyproject.toml | $(PYTHON)
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile --editable .
+	@touch $@
+
+$(ENV): pyproject.toml | $(PYTHON)
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile --editable '.[dev]'
+	@touch $@ $(RUNTIME)
+
+demo: $(RUNTIME) ## Watch a simulated Airflow lose rows (DURATION=30s to stop by itself)
+	@$(BIN)/ti-watchdog demo $(if $(DURATION),--duration $(DURATION)) $(ARGS)
+
+lint: $(ENV) ## Run ruff on all code and strict mypy on the source
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: $(ENV) ## Run the tests, on real MySQL and PostgreSQL servers that it fetches
+	$(PYTHON) -m pytest -m 'not system' $(ARGS)
+
+test-system: $(ENV) ## Run the tests that need Debian packages (docs/testing.md)
+	$(PYTHON) -m pytest -m system $(ARGS)
+
+bench: $(ENV) ## Measure polls, memory and audit at production size
+	$(PYTHON) -m benchmarks.production_size $(ARGS)
+
+config-example: $(RUNTIME) ## Write config.example.yaml from the settings
+	$(PYTHON) -m ti_watchdog.config.example > config.example.yaml
+
+-include make/*.mk

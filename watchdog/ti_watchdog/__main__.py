@@ -1,0 +1,3 @@
+from ti_watchdog.cli import main
+
+main()

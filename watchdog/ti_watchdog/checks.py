@@ -1,0 +1,66 @@
+"""The small vocabulary between checks and the rest of the daemon.
+
+A check reads, decides and yields findings. Timing, errors, storage, logging and the export of
+metrics are the runner's work.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from ti_watchdog.incident import Incident, Json
+
+if TYPE_CHECKING:
+    from ti_watchdog.store.store import Store
+
+Labels = tuple[str, ...]
+
+
+class CheckState(StrEnum):
+    OK = "ok"
+    FAILING = "failing"
+    UNPERMITTED = "unpermitted"
+    UNSUPPORTED = "unsupported"
+    DISABLED = "disabled"
+
+
+@dataclass(frozen=True, slots=True)
+class Metric:
+    name: str
+    """Without the `airflow_watchdog_` prefix; a counter's name ends in `_total`."""
+    kind: Literal["counter", "gauge"]
+    help: str
+    labels: Labels = ()
+    starts_at_zero: tuple[Labels, ...] = ()
+    """Series that exist before their first event, so that it shows as an increase."""
+
+
+@dataclass(slots=True)
+class Findings:
+    """One batch of a poll's results. What is stored is stored in one transaction."""
+
+    incidents: list[Incident] = field(default_factory=list)
+    """Each in the state that it should now have. Repeating an unchanged one does nothing."""
+    remember: dict[str, Any] = field(default_factory=dict)
+    """JSON values to keep in this check's memory."""
+    forget: list[str] = field(default_factory=list)
+    counts: Counter[tuple[Metric, Labels]] = field(default_factory=Counter)
+    """Increments of counters that the store keeps across restarts."""
+    readings: dict[Metric, Mapping[Labels, float]] = field(default_factory=dict)
+    """Gauges and the server's own counters. Each replaces all series of its metric."""
+    graphs: dict[str, Json] = field(default_factory=dict)
+    """A run's task graph by incident group: stored once, however many rows the run lost."""
+    events: list[tuple[str, Json]] = field(default_factory=list)
+    """Warnings for the log that are no incident: a name and its fields."""
+
+
+class Check(Protocol):
+    def poll(self, store: "Store") -> Iterator[Findings]:
+        """Read the database once and yield what was found, in batches that fit in memory.
+
+        When a `yield` returns, that batch is stored: only then may the check's own caches move
+        on. Never yield inside a snapshot, which would hold it open while the disk is slow.
+        """
+        ...

@@ -1,0 +1,56 @@
+"""The `ti-watchdog` command. Each subcommand is the `command` of the module with its name."""
+
+import importlib
+from typing import Any
+
+import click
+
+from ti_watchdog import __version__
+from ti_watchdog.errors import WatchdogError
+from ti_watchdog.terminal import printable
+
+COMMANDS = ("run", "audit", "doctor", "deadlocks", "incidents", "demo")
+
+EXIT_FINDINGS = 1
+EXIT_FAILED = 2
+
+
+class _Commands(click.Group):
+    """Imports only the subcommand that is used, and turns a failure into one line."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except WatchdogError as error:
+            message = str(error)
+        except KeyboardInterrupt:
+            message = "interrupted"
+        except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
+            raise
+        except OSError as error:
+            message = f"{error.filename or 'cannot write the output'}: {error.strerror}"
+        except Exception as error:
+            # Python's own exit code, 1, would read as "findings".
+            from ti_watchdog.daemon.runner import describe_bug
+
+            message = describe_bug(error)
+        click.echo(f"ti-watchdog: {printable(message)}", err=True)
+        ctx.exit(EXIT_FAILED)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="ti-watchdog")
+def main() -> None:
+    """Find task instances that Airflow lost, orphaned triggers and deadlocks.
+
+    Exit codes: 0 nothing found, 1 findings, 2 could not do the job.
+    """

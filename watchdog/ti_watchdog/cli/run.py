@@ -1,0 +1,42 @@
+"""`ti-watchdog run`"""
+
+from pathlib import Path
+
+import click
+
+from ti_watchdog.cli.options import config_option, db_url_option, listen_option, state_dir_option
+from ti_watchdog.config.load import load_settings
+from ti_watchdog.daemon.daemon import Daemon
+from ti_watchdog.daemon.process import serve
+from ti_watchdog.metadb.url import check_url_settings
+from ti_watchdog.outputs.log import Stdout
+
+
+@click.command("run")
+@config_option
+@db_url_option
+@listen_option
+@state_dir_option
+@click.option("--interval", metavar="DURATION", help="Time between polls.  [default: 5s]")
+@click.option("--check-config", is_flag=True, help="Check the settings and exit.")
+def command(
+    config_file: Path | None,
+    db_url: str | None,
+    listen: str | None,
+    state_dir: str | None,
+    interval: str | None,
+    check_config: bool,
+) -> None:
+    """Watch the database, serve metrics and log incidents as JSON Lines."""
+    flags = {
+        "database.url": db_url,
+        "http.listen": listen,
+        "state.dir": state_dir,
+        "poll.interval": interval,
+    }
+    settings = load_settings(config_file, flags)
+    check_url_settings(settings.database)
+    if check_config:
+        click.echo("The settings are valid.")
+    else:
+        serve(Daemon(settings, Stdout()))

@@ -1,0 +1,1 @@
+"""Settings: their models, where they are read from, and the example file."""

@@ -1,0 +1,60 @@
+"""Building blocks of the settings."""
+
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainSerializer
+from pydantic.functional_validators import PlainValidator
+
+from ti_watchdog.timestamps import format_duration, parse_duration
+
+
+class Section(BaseModel):
+    """A group of settings. The docstring under a field is its comment in the example file."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        validate_default=True,
+        use_attribute_docstrings=True,
+        hide_input_in_errors=True,
+        coerce_numbers_to_str=True,
+    )
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def _duration(value: object) -> timedelta:
+    return value if isinstance(value, timedelta) else parse_duration(str(value))
+
+
+def _positive(value: timedelta) -> timedelta:
+    if value < timedelta(milliseconds=10):
+        raise ValueError("expected a duration of at least 10ms")
+    return value
+
+
+def _address(value: object) -> Address:
+    host, colon, port = str(value).strip().rpartition(":")
+    if not colon or not port.isascii() or not port.isdigit() or int(port) > 65535:
+        raise ValueError("expected HOST:PORT, such as 127.0.0.1:9742")
+    return Address(host.strip("[]") or "0.0.0.0", int(port))
+
+
+def _path(value: object) -> object:
+    if isinstance(value, str) and (not value.strip() or "\0" in value):
+        raise ValueError("expected a path")
+    return value
+
+
+Duration = Annotated[timedelta, BeforeValidator(_duration), PlainSerializer(format_duration)]
+PositiveDuration = Annotated[Duration, AfterValidator(_positive)]
+ListenAddress = Annotated[Address, PlainValidator(_address), PlainSerializer(str)]
+FilePath = Annotated[Path, BeforeValidator(_path)]

@@ -1,0 +1,38 @@
+"""Settings of the checks for vanished task instances and orphaned triggers."""
+
+from datetime import timedelta
+
+from pydantic import PositiveInt
+
+from ti_watchdog.config.base import Duration, PositiveDuration, Section
+
+
+class VanishedSettings(Section):
+    enabled: bool = True
+    audit_window: Duration = timedelta(days=7)
+    """The daemon audits the runs of this window at start, and then periodically. 0s: never."""
+    audit_interval: PositiveDuration = timedelta(hours=1)
+    """The pause between two audits."""
+    suspected_expiry: PositiveDuration = timedelta(days=1)
+    """A suspected loss that nothing confirms in this time is resolved as expired."""
+
+
+class GraceSettings(Section):
+    """How long each condition must last before it is an incident."""
+
+    dangling_trigger_id: Duration = timedelta(0)
+    """Even at 0s, a condition must be seen in two polls."""
+    deferred_without_trigger: Duration = timedelta(seconds=30)
+    stale_trigger_id: Duration = timedelta(seconds=60)
+    unreferenced_trigger: Duration = timedelta(seconds=120)
+    unowned_trigger: Duration = timedelta(seconds=120)
+    overdue_timeout: Duration = timedelta(seconds=60)
+
+
+class TriggerSettings(Section):
+    enabled: bool = True
+    heartbeat_limit: PositiveDuration = timedelta(seconds=30)
+    """A job with an older heartbeat is dead. Match Airflow's triggerer_health_check_threshold."""
+    capacity: PositiveInt = 1000
+    """Triggers that one triggerer takes. Match Airflow's [triggerer] capacity."""
+    grace: GraceSettings = GraceSettings()

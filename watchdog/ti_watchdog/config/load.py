@@ -1,0 +1,98 @@
+"""Merges flags, the environment and the YAML file into settings, in that order of precedence."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from ti_watchdog.config.settings import Settings
+from ti_watchdog.config.yaml_file import read_yaml
+from ti_watchdog.errors import ConfigError
+
+# Two underscores: Kubernetes injects TI_WATCHDOG_PORT and the like for a Service of our name.
+ENVIRONMENT_PREFIX = "TI_WATCHDOG__"
+AIRFLOW_URL = "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"
+AIRFLOW_SCHEMA = "AIRFLOW__DATABASE__SQL_ALCHEMY_SCHEMA"
+
+
+def load_settings(
+    config_file: Path | None = None,
+    flags: Mapping[str, object] | None = None,
+    environment: Mapping[str, str] = os.environ,
+) -> Settings:
+    """`flags` maps dotted keys, such as `database.url`, to values; None means not given."""
+    values = read_yaml(config_file) if config_file else {}
+    values = {section: {} if keys is None else keys for section, keys in values.items()}
+    origins: dict[tuple[str, ...], str] = {}
+    for name, text in sorted(environment.items()):
+        if name.startswith(ENVIRONMENT_PREFIX) and text.strip():
+            path = tuple(name.removeprefix(ENVIRONMENT_PREFIX).lower().split("__"))
+            _put(values, path, text.strip())
+            origins[path] = name
+    for key, value in (flags or {}).items():
+        if value is not None:
+            _put(values, key.split("."), value)
+            origins[tuple(key.split("."))] = "the command line"
+    _borrow_airflow_connection(values, environment)
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        problems = [_describe(each, origins, config_file) for each in error.errors()]
+        raise ConfigError("; ".join(problems)) from None
+
+
+def _put(values: dict[str, Any], path: Sequence[str], value: object) -> None:
+    *sections, key = path
+    for section in sections:
+        if values.get(section) is None:
+            values[section] = {}
+        values = values[section]
+        if not isinstance(values, dict):
+            return  # Validation names the section that is no mapping.
+    values[key] = value
+
+
+def _borrow_airflow_connection(values: dict[str, Any], environment: Mapping[str, str]) -> None:
+    database = values.setdefault("database", {})
+    if not isinstance(database, dict) or database.get("url") or database.get("url_file"):
+        return
+    if url := environment.get(AIRFLOW_URL):
+        # Airflow expands $NAME and ${NAME} in its settings, and leaves unknown names alone.
+        database["url"] = re.sub(
+            r"\$(\w+)|\$\{(\w+)\}",
+            lambda match: environment.get(match[1] or match[2], match[0]),
+            url,
+        )
+        database["schema"] = database.get("schema") or environment.get(AIRFLOW_SCHEMA) or None
+
+
+def _describe(
+    error: ErrorDetails, origins: Mapping[tuple[str, ...], str], config_file: Path | None
+) -> str:
+    path = tuple(str(part) for part in error["loc"])
+    origin = next((name for key, name in origins.items() if key[: len(path)] == path), config_file)
+    where = f" (from {origin})" if origin else ""
+    if error["type"] in ("extra_forbidden", "invalid_key"):
+        close = difflib.get_close_matches(path[-1], _keys_under(path[:-1]), n=1)
+        hint = f": did you mean {close[0]}?" if close else ""
+        # A mistyped line can turn a whole URL, password included, into a key.
+        key = re.sub(r"[^\w.-].*", "...", ".".join(path), flags=re.DOTALL)
+        return f"unknown setting {key}{where}{hint}"
+    reason = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "model_type":
+        reason = "expected a section of keys and values"
+    return f"bad value for {'.'.join(path)}{where}: {reason}"
+
+
+def _keys_under(path: Sequence[str]) -> list[str]:
+    model: Any = Settings
+    for key in path:
+        model = model.model_fields[key].annotation if key in model.model_fields else None
+        if not (isinstance(model, type) and issubclass(model, BaseModel)):
+            return []
+    return [field.alias or name for name, field in model.model_fields.items()]

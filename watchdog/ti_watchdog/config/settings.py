@@ -1,0 +1,94 @@
+"""All settings."""
+
+import re
+from datetime import timedelta
+from pathlib import Path
+
+from pydantic import PositiveInt, field_validator
+
+from ti_watchdog.config.base import FilePath, PositiveDuration, Section
+from ti_watchdog.config.database import DatabaseSettings
+from ti_watchdog.config.deadlocks import DeadlockSettings
+from ti_watchdog.config.detection import TriggerSettings, VanishedSettings
+from ti_watchdog.config.outputs import ExportSettings, HttpSettings, RetentionSettings
+
+
+class AirflowSettings(Section):
+    release: str | None = None
+    """The exact release, such as "3.3.1". The schema cannot tell some releases apart."""
+    row_level_locking: bool = True
+    """Airflow's [scheduler] use_row_level_locking, which bears on the exposure."""
+    ui_url: str | None = None
+    """Base URL of Airflow's UI, for links from the incident pages."""
+
+    @field_validator("release")
+    @classmethod
+    def _is_release(cls, value: str | None) -> str | None:
+        if value is not None and not re.match(r"\d{1,4}\.\d{1,4}\.\d{1,4}(?!\d)", value):
+            raise ValueError("expected a release with three numbers, such as 3.3.1")
+        return value
+
+    @field_validator("ui_url")
+    @classmethod
+    def _is_web_address(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", value):
+            raise ValueError("expected an http:// or https:// address without credentials")
+        return value and value.rstrip("/")
+
+
+class PollSettings(Section):
+    interval: PositiveDuration = timedelta(seconds=5)
+    """How often each check reads the database (--interval)."""
+
+
+class StateSettings(Section):
+    dir: FilePath = Path("~/.local/state/ti-watchdog")
+    """Where incidents and the checks' memory are kept (--state-dir)."""
+
+
+class IncidentSettings(Section):
+    acknowledged: tuple[str, ...] = ()
+    """Ids of incidents that are dealt with. An id covers the first occurrence; if the row is lost
+    again the incident reopens, and ID:2 covers that. In the environment, separate with commas."""
+
+    @field_validator("acknowledged", mode="before")
+    @classmethod
+    def _split(cls, value: object) -> object:
+        if isinstance(value, str):
+            return value.replace(",", " ").split()
+        return () if value is None else value
+
+    @field_validator("acknowledged")
+    @classmethod
+    def _are_ids(cls, value: tuple[str, ...]) -> tuple[str, ...]:
+        for place, entry in enumerate(value, 1):
+            if not re.fullmatch(r"[a-z]-[0-9a-f]{20}(:[1-9][0-9]{0,8})?", entry):
+                raise ValueError(f"entry {place} is not a whole incident id, or ID:OCCURRENCE")
+        return value
+
+
+class MetricSettings(Section):
+    max_label_values: PositiveInt = 100
+    """Distinct values of a dag_id, table or signature label. The rest count as __other__."""
+
+
+class LogSettings(Section):
+    lines_per_group: PositiveInt = 10
+    """Lines a minute on stdout for orphans of one cause or deadlocks of one signature. The rest
+    are summed up in one line, and all are stored. Lost rows are never held back."""
+
+
+class Settings(Section):
+    database: DatabaseSettings = DatabaseSettings()
+    airflow: AirflowSettings = AirflowSettings()
+    poll: PollSettings = PollSettings()
+    state: StateSettings = StateSettings()
+    http: HttpSettings = HttpSettings()
+    vanished: VanishedSettings = VanishedSettings()
+    triggers: TriggerSettings = TriggerSettings()
+    deadlocks: DeadlockSettings = DeadlockSettings()
+    incidents: IncidentSettings = IncidentSettings()
+    metrics: MetricSettings = MetricSettings()
+    log: LogSettings = LogSettings()
+    export: ExportSettings = ExportSettings()
+    retention: RetentionSettings = RetentionSettings()

@@ -1,0 +1,56 @@
+"""Reads the configuration file, with errors that give a line and never quote it."""
+
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ti_watchdog.errors import ConfigError
+
+
+class _DuplicateKeyError(yaml.MarkedYAMLError):
+    pass
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, which PyYAML would let silently replace the first."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise _DuplicateKeyError(problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        # As bytes, so that PyYAML honours a UTF-8 or UTF-16 byte order mark.
+        document = yaml.load(path.read_bytes(), Loader=_Loader)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"{path}, line {line}: {_problem(error)}") from None
+    except yaml.YAMLError:
+        raise ConfigError(f"{path} is not UTF-8 text, or holds a control character") from None
+    except (ValueError, RecursionError):
+        raise ConfigError(f"{path} holds a value that YAML cannot read: quote it") from None
+    if document is None:
+        return {}
+    if not isinstance(document, dict):
+        raise ConfigError(f"{path} must hold sections of settings, as config.example.yaml does")
+    return document
+
+
+def _problem(error: yaml.MarkedYAMLError) -> str:
+    if isinstance(error, _DuplicateKeyError):
+        return "this key is given twice"
+    if "'\\t'" in (error.problem or ""):
+        return "YAML does not allow a tab here: use spaces"
+    if "another document" in (error.problem or ""):
+        return "the file must hold one YAML document"
+    return "not valid YAML: check the indentation, and quote values with special characters"

@@ -1,0 +1,1 @@
+"""The long-running process: its wiring, its schedule and its own health."""

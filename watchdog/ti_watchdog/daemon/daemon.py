@@ -1,0 +1,132 @@
+"""Builds the daemon's parts in one place, starts them and stops them."""
+
+import logging
+import time
+from collections.abc import Callable
+from datetime import UTC
+
+from apscheduler.executors.pool import ThreadPoolExecutor
+from apscheduler.schedulers.background import BackgroundScheduler
+
+from ti_watchdog import __version__
+from ti_watchdog.checks import Check, CheckState
+from ti_watchdog.config.settings import Settings
+from ti_watchdog.daemon.runner import CheckRunner
+from ti_watchdog.daemon.status import PULSE_SECONDS, CheckStatus, StatusBoard
+from ti_watchdog.deadlocks.check import DeadlockCheck
+from ti_watchdog.errors import StateError
+from ti_watchdog.metadb.database import MetadataDatabase
+from ti_watchdog.outputs.delivery import Courier
+from ti_watchdog.outputs.log import BackgroundWriter, IncidentLog, WriteLine, json_logger
+from ti_watchdog.outputs.metrics import build_registry
+from ti_watchdog.outputs.sinks import export_sinks
+from ti_watchdog.store.directory import StateDirectory
+from ti_watchdog.store.retention import apply_retention
+from ti_watchdog.timestamps import format_duration, utc_now
+from ti_watchdog.web.server import WebServer
+
+RETENTION_SECONDS = 60
+# Together well under the 5 s in which a SIGTERM must end the process.
+CHECK_STOP_SECONDS = 1.5
+SINK_STOP_SECONDS = 1.0
+LOG_STOP_SECONDS = 0.5
+
+
+class Daemon:
+    def __init__(self, settings: Settings, write_line: WriteLine) -> None:
+        """Raises `ConfigError` for what no retry could mend. Touches no database yet."""
+        self._settings = settings
+        self._writer = BackgroundWriter(write_line)
+        self.log = json_logger(self._writer)
+        self.board = StatusBoard(settings.poll.interval)
+        sinks = [IncidentLog(write_line, settings.log.lines_per_group), *export_sinks(settings)]
+        self.state = StateDirectory(
+            settings.state.dir,
+            self.log,
+            settings.incidents.acknowledged,
+            [sink.name for sink in sinks],
+        )
+        self._couriers = [Courier(sink, self.state, self.log) for sink in sinks]
+        self._runners = self._build_runners()
+        registry = build_registry(self.board, self.state, settings.metrics.max_label_values)
+        self.web = WebServer(settings, self.board, self.state, registry)
+        self._scheduler = BackgroundScheduler(timezone=UTC)
+
+    def start(self) -> None:
+        # The libraries' own messages are not JSON, and the runner reports what matters.
+        for library in ("apscheduler", "waitress", "sqlalchemy", "psycopg"):
+            logging.getLogger(library).addHandler(logging.NullHandler())
+        self.web.start()
+        self.log.info(
+            "started",
+            version=__version__,
+            listen=str(self.web.address),
+            state_dir=str(self.state.path),
+            interval=format_duration(self._settings.poll.interval),
+        )
+        for courier in self._couriers:
+            courier.thread.start()
+        for runner in self._runners:
+            self._every(self._settings.poll.interval.total_seconds(), runner.name, runner.run)
+        self._every(PULSE_SECONDS, "pulse", self.board.pulse)
+        self._every(RETENTION_SECONDS, "retention", self._apply_retention)
+        self._scheduler.start()
+
+    def stop(self) -> bool:
+        """False if a thread is still stuck on a socket, and would keep Python from exiting."""
+        self._scheduler.shutdown(wait=False)
+        for runner in self._runners:
+            runner.stop()
+        deadline = time.monotonic() + CHECK_STOP_SECONDS
+        ended = [runner.join(deadline - time.monotonic()) for runner in self._runners]
+        for courier in self._couriers:
+            courier.stop()
+        deadline = time.monotonic() + SINK_STOP_SECONDS
+        for courier in self._couriers:
+            courier.thread.join(max(deadline - time.monotonic(), 0))
+            ended.append(not courier.thread.is_alive())
+        self.web.stop()
+        if all(ended):
+            self.state.close()
+        self.log.info("stopped")
+        self._writer.drain(LOG_STOP_SECONDS)
+        return all(ended)
+
+    def _build_runners(self) -> list[CheckRunner]:
+        settings = self._settings
+        checks: dict[str, tuple[bool, Callable[[MetadataDatabase], Check]]] = {
+            "deadlocks": (settings.deadlocks.enabled, lambda db: DeadlockCheck(db, settings)),
+        }
+        runners = []
+        for name, (is_enabled, build) in checks.items():
+            # A connection for each check, so that a slow one never delays another.
+            database = MetadataDatabase(settings.database)
+            if is_enabled:
+                runners.append(
+                    CheckRunner(name, build, database, self.state, self.board, self.log, self._wake)
+                )
+            else:
+                self.board.add(CheckStatus(name, CheckState.DISABLED, "switched off"))
+        return runners
+
+    def _every(self, seconds: float, name: str, job: Callable[[], None]) -> None:
+        self._scheduler.add_executor(ThreadPoolExecutor(1), alias=name)
+        self._scheduler.add_job(
+            job,
+            "interval",
+            seconds=seconds,
+            executor=name,
+            next_run_time=utc_now(),
+            coalesce=True,
+            misfire_grace_time=None,
+        )
+
+    def _wake(self) -> None:
+        for courier in self._couriers:
+            courier.wake()
+
+    def _apply_retention(self) -> None:
+        try:
+            apply_retention(self.state.store(), self._settings.retention)
+        except StateError:
+            return  # The checks report it.

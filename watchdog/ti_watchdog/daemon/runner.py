@@ -1,0 +1,119 @@
+"""The one wrapper around every check: it stores findings, times the poll and reports failure."""
+
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from structlog.typing import FilteringBoundLogger
+
+from ti_watchdog.checks import Check, CheckState
+from ti_watchdog.daemon.status import CheckStatus, StatusBoard
+from ti_watchdog.errors import StateError, UnpermittedError, UnsupportedError, WatchdogError
+from ti_watchdog.metadb.database import MetadataDatabase
+from ti_watchdog.store.directory import StateDirectory
+from ti_watchdog.store.store import Store
+
+REMINDER_SECONDS = 300
+
+
+class CheckRunner:
+    def __init__(
+        self,
+        name: str,
+        build_check: Callable[[MetadataDatabase], Check],
+        database: MetadataDatabase,
+        state: StateDirectory,
+        board: StatusBoard,
+        log: FilteringBoundLogger,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.name = name
+        self._build_check = build_check
+        self._database = database
+        self._state = state
+        self._board = board
+        self._log = log.bind(check=name)
+        self._on_change = on_change
+        self._check: tuple[Store, Check] | None = None
+        self._busy = threading.Lock()
+        self._stopping = False
+        self._last_report: tuple[CheckState, type] = (CheckState.OK, type(None))
+        self._reported_at = 0.0
+        board.add(CheckStatus(name))
+
+    def run(self) -> None:
+        with self._busy:
+            if self._stopping:
+                return
+            started = time.monotonic()
+            failure = None
+            try:
+                self._poll()
+            except Exception as error:
+                failure = error
+            if not isinstance(failure, StateError):
+                self._board.is_database_up = self._database.is_up
+            state, detail = _verdict(failure)
+            self._board.record(self.name, state, detail, time.monotonic() - started)
+            self._report(state, detail, failure)
+
+    def stop(self) -> None:
+        self._stopping = True
+
+    def join(self, seconds: float) -> bool:
+        """Wait for a poll in progress, then close the connection. False if it did not end."""
+        if not self._busy.acquire(timeout=max(seconds, 0)):
+            return False
+        self._database.close()
+        self._busy.release()
+        return True
+
+    def _poll(self) -> None:
+        store = self._state.store()
+        if self._check is None or self._check[0] is not store:
+            # A check's caches mirror one store, so a replaced store needs a new check.
+            self._check = (store, self._build_check(self._database))
+        for findings in self._check[1].poll(store):
+            if store.commit(self.name, findings):
+                self._on_change()
+            self._board.publish(findings.readings)
+            for event, fields in findings.events:
+                self._log.warning(event, **fields)
+            if self._stopping:
+                return
+
+    def _report(self, state: CheckState, detail: str | None, failure: Exception | None) -> None:
+        report = (state, type(failure))
+        is_due = time.monotonic() - self._reported_at > REMINDER_SECONDS
+        if report == self._last_report and not (state is CheckState.FAILING and is_due):
+            return
+        self._last_report, self._reported_at = report, time.monotonic()
+        if state is CheckState.OK:
+            self._log.info("check_recovered")
+        elif state is CheckState.FAILING:
+            self._log.error("check_failing", error=detail)
+        elif state is CheckState.UNPERMITTED:
+            self._log.warning("check_unpermitted", error=detail, hint="see ti-watchdog doctor")
+        else:
+            self._log.info("check_unsupported", reason=detail)
+
+
+def _verdict(failure: Exception | None) -> tuple[CheckState, str | None]:
+    if failure is None:
+        return CheckState.OK, None
+    if isinstance(failure, UnpermittedError):
+        return CheckState.UNPERMITTED, str(failure)
+    if isinstance(failure, UnsupportedError):
+        return CheckState.UNSUPPORTED, str(failure)
+    if isinstance(failure, WatchdogError):
+        return CheckState.FAILING, str(failure)
+    return CheckState.FAILING, describe_bug(failure)
+
+
+def describe_bug(error: Exception) -> str:
+    """Say where it happened. The message is left out, because it may quote a row."""
+    frames = traceback.extract_tb(error.__traceback__)[-3:]
+    places = " < ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames[::-1])
+    return f"internal error: {type(error).__name__} at {places}"

@@ -1,0 +1,1 @@
+"""What the watchdog can see, what this Airflow is exposed to, and what to change."""

@@ -1,0 +1,49 @@
+"""What can go wrong, split by what the caller should do about it.
+
+Every message is one line, names the cause and is safe to show: no password, no row data.
+"""
+
+
+class WatchdogError(Exception):
+    """The job could not be done. Commands print the message and exit with code 2."""
+
+
+class ConfigError(WatchdogError):
+    """The settings are invalid. The only error that ends the daemon."""
+
+
+class StateError(WatchdogError):
+    """The state directory cannot be used for now."""
+
+
+class DamagedStateError(StateError):
+    """The state file is not a sound SQLite database."""
+
+
+class UnsupportedError(WatchdogError):
+    """This kind of database cannot answer the question, so trying again is no use."""
+
+
+class DatabaseError(WatchdogError):
+    """A read of the metadata database failed. Its result is unknown, not empty."""
+
+    def __init__(self, message: str, code: int | str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        """MySQL's error number or PostgreSQL's SQLSTATE, if the server gave one."""
+
+
+class UnreachableError(DatabaseError):
+    """No connection could be made, or it broke."""
+
+
+class UnpermittedError(DatabaseError):
+    """The account lacks a grant."""
+
+
+class ReadTimeoutError(DatabaseError):
+    """The read was stopped at its time limit. A smaller one may succeed."""
+
+
+class NotAirflowError(DatabaseError):
+    """The database lacks Airflow's tables or columns."""

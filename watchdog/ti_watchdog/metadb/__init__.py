@@ -1,0 +1,1 @@
+"""Read-only, time-limited access to Airflow's metadata database."""

@@ -1,0 +1,153 @@
+"""A connection to the metadata database that mends itself and hands out snapshots."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+from sqlalchemy.exc import ArgumentError, DBAPIError
+
+from ti_watchdog.config.database import DatabaseSettings
+from ti_watchdog.errors import (
+    ConfigError,
+    DatabaseError,
+    NotAirflowError,
+    UnpermittedError,
+    UnreachableError,
+)
+from ti_watchdog.metadb.mysql import MySQLSession
+from ti_watchdog.metadb.postgresql import PostgreSQLSession
+from ti_watchdog.metadb.schema import REQUIRED_COLUMNS, Schema
+from ti_watchdog.metadb.session import Session
+from ti_watchdog.metadb.snapshot import Snapshot
+from ti_watchdog.metadb.sqlite import SQLiteSession
+from ti_watchdog.metadb.url import check_url_settings, current_url, describe_url
+
+SESSIONS: dict[str, type[Session]] = {
+    "mysql": MySQLSession,
+    "postgresql": PostgreSQLSession,
+    "sqlite": SQLiteSession,
+}
+REVISION = "SELECT MAX(version_num) FROM alembic_version"
+# Grants change what is visible without changing the revision.
+SCHEMA_LIFETIME_SECONDS = 300
+
+
+class MetadataDatabase:
+    """Holds at most one connection, for one thread at a time."""
+
+    def __init__(self, settings: DatabaseSettings) -> None:
+        check_url_settings(settings)
+        self._settings = settings
+        self._session: Session | None = None
+        self._schema: Schema | None = None
+        self._schema_read_at = 0.0
+        self.is_up = False
+        """Whether the server answered the last time that we asked."""
+
+    @property
+    def name(self) -> str:
+        return describe_url(current_url(self._settings))
+
+    @contextlib.contextmanager
+    def snapshot(self, *, airflow_schema: bool = True) -> Iterator[Snapshot]:
+        """Read within one short transaction. Every failure is a `DatabaseError`.
+
+        Without `airflow_schema` no table of Airflow's is touched, and `schema` is not set.
+        """
+        try:
+            snapshot = self._begin()
+            self.is_up = True
+            try:
+                if airflow_schema:
+                    snapshot.schema = self._current_schema(snapshot)
+                yield snapshot
+            finally:
+                self._end()
+        except DatabaseError as error:
+            self._schema = None
+            if isinstance(error, UnreachableError):
+                self.is_up = False
+            if isinstance(error, UnreachableError | UnpermittedError):
+                # MySQL applies a new global or database grant only to new connections.
+                self.close()
+            raise
+
+    def close(self) -> None:
+        session, self._session = self._session, None
+        if session:
+            with contextlib.suppress(Exception):
+                session.close()
+
+    def _begin(self) -> Snapshot:
+        seconds = self._settings.transaction_timeout.total_seconds()
+        if self._session:
+            try:
+                return Snapshot(self._session, seconds)
+            except DBAPIError:
+                self.close()  # Idle connections get closed; only a fresh one's failure counts.
+        try:
+            url = current_url(self._settings)
+        except ConfigError as error:  # From url_file, which can still be mended.
+            raise UnreachableError(str(error)) from None
+        self._session = session = SESSIONS[url.get_backend_name()](url, self._settings)
+        try:
+            session.connect()
+            return Snapshot(session, seconds)
+        except DBAPIError as error:
+            cause = session.classify(error.orig or error)
+        except (OSError, ArgumentError, ValueError, RuntimeError) as error:
+            cause = UnreachableError(f"{type(error).__name__} in its options or TLS files: {error}")
+        message = f"cannot connect to {describe_url(url)}: {cause}"
+        for secret in (url.password, *url.normalized_query.get("password", ())):
+            # A password such as "airflow" is also the name of things that the message must show.
+            if secret and str(secret) not in describe_url(url):
+                message = message.replace(str(secret), "***")
+        raise UnreachableError(message, cause.code)
+
+    def _end(self) -> None:
+        try:
+            if self._session:
+                self._session.end()
+        except Exception:
+            self.close()  # What was read is whole, and closing ends the transaction too.
+
+    def _current_schema(self, snapshot: Snapshot) -> Schema:
+        known = self._schema
+        is_fresh = time.monotonic() - self._schema_read_at < SCHEMA_LIFETIME_SECONDS
+        if (
+            known
+            and is_fresh
+            and (not known.revision or snapshot.value(REVISION) == known.revision)
+        ):
+            return known
+        assert self._session
+        columns = defaultdict(set)
+        for table, column in snapshot.rows(self._session.columns_query):
+            columns[table].add(column)
+        schema = Schema(
+            snapshot.value(REVISION) if "alembic_version" in columns else None,
+            {table: frozenset(names) for table, names in columns.items()},
+        )
+        self._require_airflow(snapshot, schema)
+        self._schema, self._schema_read_at = schema, time.monotonic()
+        return schema
+
+    def _require_airflow(self, snapshot: Snapshot, schema: Schema) -> None:
+        for table, required in REQUIRED_COLUMNS.items():
+            if not schema.has(table):
+                # MySQL hides a table that we may not read; asking for it tells the two apart.
+                try:
+                    snapshot.rows(f"SELECT 1 FROM {table} WHERE 1 = 0")
+                except (UnpermittedError, UnreachableError):
+                    raise
+                except DatabaseError:
+                    pass
+                raise NotAirflowError(
+                    f"{self.name} is not an Airflow metadata database: it has no table {table}"
+                )
+            if missing := required - schema.columns[table]:
+                raise NotAirflowError(
+                    f"{self.name} is not the database of Airflow 2.7 or later: "
+                    f"{table} has no column {min(missing)}"
+                )

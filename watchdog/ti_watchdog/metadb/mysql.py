@@ -1,0 +1,138 @@
+"""Sessions on MySQL and MariaDB."""
+
+import math
+import ssl
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import NullPool, create_engine
+
+from ti_watchdog.errors import (
+    DatabaseError,
+    ReadTimeoutError,
+    UnpermittedError,
+    UnreachableError,
+)
+from ti_watchdog.metadb.session import APPLICATION_NAME, LOCK_WAIT_SECONDS, Session
+from ti_watchdog.timestamps import as_utc
+
+# The two modes make "name" and || mean what they do elsewhere, so that one text serves all servers.
+PREPARE = f"""
+SET SESSION time_zone = '+00:00', sql_mode = 'ANSI_QUOTES,PIPES_AS_CONCAT',
+    lock_wait_timeout = {LOCK_WAIT_SECONDS}, group_concat_max_len = 67108864,
+    sql_select_limit = 18446744073709551615
+"""
+READ_ONLY = "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
+BEGIN = "START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY"
+
+DENIED = {1044, 1142, 1143, 1227, 1370}
+TIMED_OUT = {1205, 1969, 3024}
+# Too many connections, wrong password, unknown database, shutdown, killed, idle for too long
+DISCONNECTED = {1040, 1045, 1049, 1053, 1203, 1226, 1927, 4031}
+
+TLS_MODES = {
+    "disabled": "disable",
+    "required": "require",
+    "verify_ca": "verify-ca",
+    "verify_identity": "verify-full",
+}
+TRUE = ("1", "true", "yes", "on")
+
+
+class MySQLSession(Session):
+    dialect = "mysql"
+    columns_query = """
+        SELECT table_name, column_name FROM information_schema.columns
+        WHERE table_schema = DATABASE()
+    """
+
+    def connect(self) -> None:
+        timeout = self.settings.socket_timeout.total_seconds()
+        # Parameters belong to whichever driver Airflow uses, so only those that we know are kept.
+        options = {key: values[-1] for key, values in self.url.normalized_query.items()}
+        arguments: dict[str, Any] = {
+            "charset": "utf8mb4",
+            "program_name": APPLICATION_NAME,
+            "connect_timeout": min(timeout, 3600),
+            "read_timeout": timeout,
+            "write_timeout": timeout,
+            "unix_socket": options.get("unix_socket"),
+            # PyMySQL would encode a str as Latin-1, where other clients send UTF-8.
+            "password": str(self.url.password or options.get("password", "")).encode(),
+            **self._tls_arguments(options),
+        }
+        url = self.url.set(query={}, database=self.settings.schema_name or self.url.database)
+        engine = create_engine(
+            url, poolclass=NullPool, isolation_level="AUTOCOMMIT", connect_args=arguments
+        )
+        self.connection = engine.connect()
+        self.connection.exec_driver_sql(PREPARE)
+        self.connection.exec_driver_sql(READ_ONLY)
+        self.server_version = self.connection.exec_driver_sql("SELECT VERSION()").scalar_one()
+        self.is_mariadb = "mariadb" in self.server_version.lower()
+
+    def begin(self, seconds: float) -> datetime:
+        # If this process freezes mid-transaction, wait_timeout makes the server end it.
+        self.connection.exec_driver_sql(
+            f"SET SESSION {self._time_limit(seconds)}, wait_timeout = {math.ceil(seconds) + 1}"
+        )
+        self.connection.exec_driver_sql(BEGIN)
+        now: datetime = self.connection.exec_driver_sql("SELECT UTC_TIMESTAMP(6)").scalar_one()
+        return as_utc(now)
+
+    def limit_statements(self, seconds: float) -> None:
+        self.connection.exec_driver_sql(f"SET SESSION {self._time_limit(seconds)}")
+
+    def end(self) -> None:
+        self.connection.exec_driver_sql("ROLLBACK")
+        self.connection.exec_driver_sql("SET SESSION wait_timeout = DEFAULT")
+
+    def classify(self, error: BaseException) -> DatabaseError:
+        code = error.args[0] if error.args and isinstance(error.args[0], int) else 0
+        message = f"{error.args[-1]} (error {code})" if code else "the connection was lost"
+        if code in DENIED:
+            return UnpermittedError(message, code)
+        if code in TIMED_OUT:
+            return ReadTimeoutError(message, code)
+        if code in DISCONNECTED or not code or 2000 <= code < 3000:
+            return UnreachableError(message, code)
+        return DatabaseError(message, code)
+
+    def _time_limit(self, seconds: float) -> str:
+        if self.is_mariadb:
+            return f"max_statement_time = {max(seconds, 0.001):.3f}"
+        return f"max_execution_time = {math.ceil(seconds * 1000)}"
+
+    def _tls_arguments(self, options: dict[str, str]) -> dict[str, Any]:
+        tls = self.settings.tls
+        authority = tls.ca_file or options.get("ssl_ca")
+        certificate = tls.cert_file or options.get("ssl_cert")
+        mode = tls.mode or ("verify-full" if tls.ca_file else _tls_mode_in_url(options))
+        if mode == "disable":
+            return {"ssl_disabled": True}
+        if mode is None and not certificate:
+            return {}
+        context = ssl.create_default_context(cafile=authority)
+        # The certificates that MySQL makes for itself fail Python 3.13's strict profile.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        context.check_hostname = mode == "verify-full"
+        if mode in (None, "require"):
+            context.verify_mode = ssl.CERT_NONE
+        if certificate:
+            context.load_cert_chain(certificate, tls.key_file or options.get("ssl_key"))
+        return {"ssl": context}
+
+
+def _tls_mode_in_url(options: dict[str, str]) -> str | None:
+    def is_on(name: str) -> bool:
+        return options.get(name, "").lower() in TRUE
+
+    if mode := TLS_MODES.get(options.get("ssl_mode", options.get("ssl-mode", "")).lower()):
+        return mode
+    if is_on("ssl_disabled"):
+        return "disable"
+    if is_on("ssl_verify_identity") or is_on("ssl_check_hostname"):
+        return "verify-full"
+    if is_on("ssl_verify_cert") or "ssl_ca" in options:
+        return "verify-ca"
+    return "require" if is_on("ssl") else None

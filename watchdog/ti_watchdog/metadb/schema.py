@@ -1,0 +1,46 @@
+"""Which tables and columns this Airflow has. Queries follow the columns, not a release number."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+REQUIRED_COLUMNS = {
+    "task_instance": {"dag_id", "run_id", "task_id", "state", "trigger_id", "trigger_timeout"},
+    "dag_run": {"id", "dag_id", "run_id", "state", "start_date", "end_date"},
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Schema:
+    revision: str | None
+    """The Alembic head."""
+    columns: Mapping[str, frozenset[str]]
+    """By table. MySQL leaves out what the account may not read."""
+
+    def has(self, table: str, column: str | None = None) -> bool:
+        return table in self.columns and (column is None or column in self.columns[table])
+
+    def column_or_null(self, table: str, column: str, alias: str = "") -> str:
+        """SQL for a column that some releases lack."""
+        if not self.has(table, column):
+            return "NULL"
+        return f"{alias}.{column}" if alias else column
+
+    @property
+    def has_versions(self) -> bool:
+        """Airflow 3 keeps each version of a DAG; Airflow 2 only the current one."""
+        return self.has("task_instance", "dag_version_id")
+
+    @property
+    def has_regions(self) -> bool:
+        """From 3.4 every try is a row, keyed by region and index."""
+        return self.has("task_instance", "region_index")
+
+    @property
+    def index_column(self) -> str:
+        return "region_index" if self.has_regions else "map_index"
+
+    def live(self, alias: str = "ti") -> str:
+        """SQL that leaves out archived tries."""
+        return (
+            f"{alias}.working_set = TRUE" if self.has("task_instance", "working_set") else "1 = 1"
+        )

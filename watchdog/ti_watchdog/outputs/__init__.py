@@ -1,0 +1,1 @@
+"""What leaves the daemon: metrics, the forensic log and exports."""

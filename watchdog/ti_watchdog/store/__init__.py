@@ -1,0 +1,1 @@
+"""The state directory: incidents, their delivery queue and the checks' memory, in SQLite."""

@@ -1,0 +1,74 @@
+"""The format of the state file. Its version is SQLite's `user_version`.
+
+A released step is never edited: a change of format appends a step.
+"""
+
+import sqlite3
+
+from ti_watchdog.errors import StateError
+
+STEPS: tuple[tuple[str, ...], ...] = (
+    (
+        # `body` is the incident's JSON; the other columns repeat parts of it for filtering.
+        """CREATE TABLE incidents (
+            seq INTEGER PRIMARY KEY,
+            id TEXT NOT NULL UNIQUE,
+            kind TEXT NOT NULL,
+            status TEXT NOT NULL,
+            confidence TEXT NOT NULL,
+            cause TEXT,
+            outcome TEXT,
+            dag_id TEXT,
+            run_id TEXT,
+            group_key TEXT,
+            detected_at TEXT NOT NULL,
+            opened_at TEXT NOT NULL,
+            updated_at TEXT NOT NULL,
+            body TEXT NOT NULL
+        )""",
+        """CREATE INDEX incidents_by_status
+            ON incidents (kind, status, confidence, dag_id, outcome, cause, opened_at, group_key)""",
+        "CREATE INDEX incidents_by_group ON incidents (group_key, status)",
+        "CREATE INDEX incidents_by_time ON incidents (opened_at)",
+        """CREATE TABLE changes (
+            seq INTEGER PRIMARY KEY AUTOINCREMENT,
+            incident_id TEXT NOT NULL,
+            change TEXT NOT NULL,
+            changed_at TEXT NOT NULL,
+            body TEXT NOT NULL
+        )""",
+        "CREATE TABLE cursors (sink TEXT PRIMARY KEY, seq INTEGER NOT NULL)",
+        """CREATE TABLE memory (
+            check_name TEXT NOT NULL,
+            key TEXT NOT NULL,
+            value TEXT NOT NULL,
+            PRIMARY KEY (check_name, key)
+        )""",
+        """CREATE TABLE counters (
+            metric TEXT NOT NULL,
+            labels TEXT NOT NULL,
+            value INTEGER NOT NULL,
+            PRIMARY KEY (metric, labels)
+        )""",
+        "CREATE TABLE graphs (group_key TEXT PRIMARY KEY, body TEXT NOT NULL)",
+    ),
+)
+FORMAT_VERSION = len(STEPS)
+
+
+def format_version(connection: sqlite3.Connection, where: str) -> int:
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+    if version > FORMAT_VERSION:
+        raise StateError(
+            f"{where} was written by a newer ti-watchdog (format {version}; this release reads up "
+            f"to {FORMAT_VERSION}) and is left untouched: upgrade, or use another directory"
+        )
+    return version
+
+
+def migrate(connection: sqlite3.Connection, where: str) -> None:
+    """Bring the file up to date, inside the caller's transaction."""
+    for step in STEPS[format_version(connection, where) :]:
+        for statement in step:
+            connection.execute(statement)
+    connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")

@@ -1,0 +1,145 @@
+"""Saves what the checks find, and gives it back to them."""
+
+import json
+import sqlite3
+from collections.abc import Collection, Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from ti_watchdog.checks import Findings, Labels
+from ti_watchdog.incident import Incident, Json, Kind, Status
+from ti_watchdog.store import lifecycle
+from ti_watchdog.store.file import StateFile
+from ti_watchdog.store.lifecycle import ChangeType
+from ti_watchdog.store.outbox import Outbox
+from ti_watchdog.timestamps import iso, utc_now
+
+SAVE_INCIDENT = """
+INSERT INTO incidents (id, kind, status, confidence, cause, outcome, dag_id, run_id, group_key,
+                       detected_at, opened_at, updated_at, body)
+VALUES (:id, :kind, :status, :confidence, :cause, :outcome, :dag_id, :run_id, :group,
+        :detected_at, :opened_at, :updated_at, :body)
+ON CONFLICT (id) DO UPDATE SET
+    status = :status, confidence = :confidence, cause = :cause, outcome = :outcome,
+    group_key = :group, opened_at = :opened_at, updated_at = :updated_at, body = :body
+"""
+QUEUE_CHANGE = "INSERT INTO changes (incident_id, change, changed_at, body) VALUES (?, ?, ?, ?)"
+ADD_TO_COUNTER = """
+INSERT INTO counters VALUES (?, ?, ?)
+ON CONFLICT (metric, labels) DO UPDATE SET value = value + excluded.value
+"""
+MEMORY_PAGE = """
+SELECT key, value FROM memory WHERE check_name = ? AND key > ? AND key < ? ORDER BY key LIMIT 500
+"""
+GROUP_PAGE = """
+SELECT seq, body FROM incidents INDEXED BY incidents_by_group
+WHERE group_key = ? AND status = ? AND seq > ? ORDER BY seq LIMIT 500
+"""
+UNRESOLVED = "status IN ('open', 'acknowledged')"
+
+
+class Store:
+    """Every method raises `StateError` when the file cannot be used."""
+
+    def __init__(
+        self, directory: Path, *, create: bool = False, acknowledged: Collection[str] = ()
+    ) -> None:
+        self.file = StateFile(directory, create=create)
+        self.outbox = Outbox(self.file)
+        self._acknowledged = frozenset(acknowledged)
+
+    def commit(self, check: str, findings: Findings, now: datetime | None = None) -> int:
+        """Save a batch, all or nothing. Returns how many incidents changed."""
+        now = now or utc_now()
+        changed = 0
+        with self.file.transaction() as connection:
+            for reported in findings.incidents:
+                stored = self.get(reported.id)
+                if step := lifecycle.advance(stored, reported, now, self._acknowledged):
+                    _save(connection, *step)
+                    changed += 1
+            connection.executemany(
+                "DELETE FROM memory WHERE check_name = ? AND key = ?",
+                ((check, key) for key in findings.forget),
+            )
+            connection.executemany(
+                "INSERT OR REPLACE INTO memory VALUES (?, ?, ?)",
+                ((check, key, _encode(value)) for key, value in findings.remember.items()),
+            )
+            connection.executemany(
+                ADD_TO_COUNTER,
+                (
+                    (metric.name, _encode(labels), amount)
+                    for (metric, labels), amount in findings.counts.items()
+                ),
+            )
+            connection.executemany(
+                "INSERT OR REPLACE INTO graphs VALUES (?, ?)",
+                ((group, _encode(graph)) for group, graph in findings.graphs.items()),
+            )
+        return changed
+
+    def acknowledge(self, incident_id: str, by: str, note: str | None = None) -> Incident | None:
+        """Acknowledge an open incident. Returns it as it now is, or None for an unknown id."""
+        with self.file.transaction() as connection:
+            incident = self.get(incident_id)
+            if incident and incident.status is Status.OPEN:
+                incident = lifecycle.acknowledge(incident, utc_now(), by, note)
+                _save(connection, ChangeType.ACKNOWLEDGED, incident)
+            return incident
+
+    def apply_acknowledged_list(self) -> None:
+        for entry in self._acknowledged:
+            incident = self.get(entry.partition(":")[0])
+            if incident and lifecycle.is_listed(incident, self._acknowledged):
+                self.acknowledge(incident.id, by="config")
+
+    def get(self, incident_id: str) -> Incident | None:
+        rows = self.file.query("SELECT body FROM incidents WHERE id = ?", (incident_id,))
+        return Incident.from_json(json.loads(rows[0][0])) if rows else None
+
+    def unresolved_ids(self, kind: Kind) -> set[str]:
+        sql = f"SELECT id FROM incidents WHERE kind = ? AND {UNRESOLVED}"
+        return {incident_id for (incident_id,) in self.file.query(sql, (kind.value,))}
+
+    def unresolved_in_group(self, group: str) -> Iterator[Incident]:
+        for status in (Status.OPEN, Status.ACKNOWLEDGED):
+            after = 0
+            while page := self.file.query(GROUP_PAGE, (group, status.value, after)):
+                after = page[-1][0]
+                yield from (Incident.from_json(json.loads(body)) for _, body in page)
+
+    def recall(self, check: str, key: str) -> Any:
+        """What a check remembered under `key`, or None."""
+        sql = "SELECT value FROM memory WHERE check_name = ? AND key = ?"
+        rows = self.file.query(sql, (check, key))
+        return json.loads(rows[0][0]) if rows else None
+
+    def recall_all(self, check: str, prefix: str) -> Iterator[tuple[str, Any]]:
+        after = prefix
+        while page := self.file.query(MEMORY_PAGE, (check, after, prefix + "\U0010ffff")):
+            after = page[-1][0]
+            yield from ((key, json.loads(value)) for key, value in page)
+
+    def counters(self) -> dict[str, dict[Labels, float]]:
+        """By metric name, oldest series first, so that a cap on labels keeps the same ones."""
+        series: dict[str, dict[Labels, float]] = {}
+        for metric, labels, value in self.file.query("SELECT * FROM counters ORDER BY rowid"):
+            series.setdefault(metric, {})[tuple(json.loads(labels))] = value
+        return series
+
+    def graph(self, group: str) -> Json | None:
+        rows = self.file.query("SELECT body FROM graphs WHERE group_key = ?", (group,))
+        return json.loads(rows[0][0]) if rows else None
+
+
+def _save(connection: sqlite3.Connection, change: ChangeType, incident: Incident) -> None:
+    document = incident.to_json()
+    body = _encode(document)
+    connection.execute(SAVE_INCIDENT, {**document, "body": body})
+    connection.execute(QUEUE_CHANGE, (incident.id, change.value, iso(incident.updated_at), body))
+
+
+def _encode(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))

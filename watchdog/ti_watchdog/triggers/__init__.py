@@ -1,0 +1,1 @@
+"""Finds triggers and deferred tasks that Airflow has lost track of."""

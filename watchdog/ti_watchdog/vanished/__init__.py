@@ -1,0 +1,1 @@
+"""Finds task instances that vanished from a run that lives on."""

@@ -1,0 +1,44 @@
+"""The words that incidents and metrics use for a lost row."""
+
+from enum import StrEnum
+
+
+class Witness(StrEnum):
+    MEMORY = "memory"
+    STRUCTURE = "structure"
+    RESIDUE = "residue"
+
+
+class Cause(StrEnum):
+    TRIGGER_CASCADE = "trigger_cascade"
+    DB_CLEAN_CASCADE = "db_clean_cascade"
+    UNKNOWN = "unknown"
+
+
+class Outcome(StrEnum):
+    RUN_ACTIVE = "run_active"
+    SILENT_SUCCESS = "silent_success"
+    FAILED_WITHOUT_FAILED_TASK = "failed_without_failed_task"
+    FAILED = "failed"
+    STRANDED = "stranded"
+    RECREATED = "recreated"
+
+
+class Removal(StrEnum):
+    """Why rows are rightly gone."""
+
+    RUN_DELETED = "run_deleted"
+    DAG_DELETED = "dag_deleted"
+    EXPANSION = "expansion"
+    SUPERSEDED = "superseded"
+    DB_CLEAN = "db_clean"
+    TASK_REMOVED = "task_removed"
+    SUBDAG_DELETED = "subdag_deleted"
+    UI_DELETE = "ui_delete"
+
+
+class Resolution(StrEnum):
+    ROW_BACK = "row_back"
+    RUN_DELETED = "run_deleted"
+    EXPIRED = "expired"
+    EXPLAINED = "explained"

@@ -1,0 +1,1 @@
+"""HTTP: metrics, probes, pages and the API."""

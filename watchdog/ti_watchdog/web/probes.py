@@ -1,0 +1,31 @@
+"""The routes that need no token: metrics and probes."""
+
+from flask import Blueprint, Response, jsonify
+from prometheus_client import CollectorRegistry, generate_latest
+
+from ti_watchdog.daemon.status import StatusBoard
+
+TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def probes(board: StatusBoard, registry: CollectorRegistry) -> Blueprint:
+    routes = Blueprint("probes", __name__)
+
+    @routes.get("/metrics")
+    def metrics() -> Response:
+        return Response(generate_latest(registry), content_type=TEXT_FORMAT)
+
+    @routes.get("/healthz")
+    def healthz() -> tuple[Response, int]:
+        """200 while the scheduler turns, even with the database down; 503 when it has stopped."""
+        is_alive = board.is_alive
+        return jsonify(alive=is_alive), 200 if is_alive else 503
+
+    @routes.get("/readyz")
+    def readyz() -> tuple[Response, int]:
+        """200 when every check that can run is current, else 503."""
+        is_ready = board.is_ready
+        states = {check.name: check.state.value for check in board.checks()}
+        return jsonify(ready=is_ready, checks=states), 200 if is_ready else 503
+
+    return routes
