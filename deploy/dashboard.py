@@ -1,0 +1,355 @@
+"""Prints the Grafana dashboard. `make dashboard` writes it to deploy/helm/files/."""
+
+import re
+
+from grafana_foundation_sdk.builders import (
+    common,
+    dashboard,
+    logs,
+    loki,
+    prometheus,
+    stat,
+    table,
+    timeseries,
+)
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models import common as options
+from grafana_foundation_sdk.models import dashboard as model
+from grafana_foundation_sdk.models.prometheus import PromQueryFormat
+
+PROMETHEUS = model.DataSourceRef(type_val="prometheus", uid="${datasource}")
+LOKI = model.DataSourceRef(type_val="loki", uid="${loki}")
+
+# @open_vanished_task_instances{confidence="confirmed"}
+SHORT_SELECTOR = re.compile(r"@(\w+)(?:\{(.*?)\})?")
+
+# Zero only while a copy can see. Otherwise there is no value, and the panel says so.
+OR_ZERO_IF_SEEING = ' or 0 * max(@check_state{check="vanished", state="ok"} == 1)'
+
+
+def promql(short):
+    """Expand each `@name{matchers}` to the full metric name, within the chosen deployment."""
+
+    def expand(match):
+        prefix = "" if match[1].startswith("process_") else "airflow_watchdog_"
+        matchers = ", ".join(filter(None, ['job="$job"', match[2]]))
+        return f"{prefix}{match[1]}{{{matchers}}}"
+
+    return SHORT_SELECTOR.sub(expand, short)
+
+
+def query(expression, legend=""):
+    return prometheus.Dataquery().expr(promql(expression)).legend_format(legend)
+
+
+def panel(kind, title, description, queries, width, height=8, source=PROMETHEUS):
+    return (
+        kind.Panel()
+        .title(title)
+        .description(description)
+        .datasource(source)
+        .targets([each.ref_id(chr(ord("A") + place)) for place, each in enumerate(queries)])
+        .span(width)
+        .height(height)
+    )
+
+
+def number(title, description, expression, color, width=4):
+    """A count that is green at zero, `color` above it, and grey when it is not known."""
+    steps = [model.Threshold(None, "gray"), model.Threshold(0, "green"), model.Threshold(1, color)]
+    return (
+        panel(stat, title, description, [query(expression).instant()], width, height=5)
+        .thresholds(dashboard.ThresholdsConfig().mode(model.ThresholdsMode.ABSOLUTE).steps(steps))
+        .color_mode(options.BigValueColorMode.BACKGROUND)
+        .graph_mode(options.BigValueGraphMode.NONE)
+        .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
+        .no_value("Unknown")
+        .decimals(0)
+    )
+
+
+def graph(title, description, *queries, unit="short", width=8):
+    legend = (
+        common.VizLegendOptions()
+        .show_legend(True)
+        .display_mode(options.LegendDisplayMode.LIST)
+        .placement(options.LegendPlacement.BOTTOM)
+    )
+    ranges = [each.range() for each in queries]
+    return (
+        panel(timeseries, title, description, ranges, width)
+        .unit(unit)
+        .min(0)
+        .fill_opacity(10)
+        .legend(legend)
+    )
+
+
+def listing(title, description, expression, value_name, width=8):
+    columns = {"excludeByName": {"Time": True}, "renameByName": {"Value": value_name}}
+    rows = query(expression).instant().format(PromQueryFormat.TABLE)
+    return panel(table, title, description, [rows], width).with_transformation(
+        model.DataTransformerConfig(id_val="organize", options=columns)
+    )
+
+
+def open_losses(matchers):
+    per_copy = f"sum by (instance) (@open_vanished_task_instances{{{matchers}}})"
+    return f"max({per_copy}){OR_ZERO_IF_SEEING}"
+
+
+def events(counter, label=None):
+    """A counter's rise in each step of a graph, by the copy that counted most."""
+    rise = f"increase(@{counter}[$__rate_interval])"
+    if label is None:
+        return f"round(max({rise}))"
+    return f"round(max by ({label}) (sum by (instance, {label}) ({rise})))"
+
+
+def lost_now():
+    yield number(
+        "Lost task instances",
+        "Confirmed, and neither back nor acknowledged. Unknown: the watchdog is blind or absent.",
+        open_losses('confidence="confirmed"'),
+        "red",
+    )
+    yield number(
+        "In green runs",
+        "Lost from runs that Airflow shows as successful.",
+        open_losses('confidence="confirmed", outcome="silent_success"'),
+        "red",
+    )
+    yield number(
+        "In runs that can never end",
+        "Each such run holds a max_active_runs slot.",
+        open_losses('confidence="confirmed", outcome="stranded"'),
+        "red",
+    )
+    yield number(
+        "Suspected",
+        "The evidence is short, so these do not page.",
+        open_losses('confidence="suspected"'),
+        "yellow",
+    )
+    yield number(
+        "Orphaned triggers",
+        "Those that have outlasted their grace period.",
+        "sum(max by (cause) (@orphaned_triggers))"
+        ' and on () @check_state{check="triggers", state="ok"} == 1',
+        "orange",
+    )
+    yield number(
+        "Blind checks",
+        "Checks that fail on every copy.",
+        'sum(min by (check) (@check_state{state="failing"}))',
+        "red",
+    )
+
+
+def losses():
+    yield listing(
+        "Open losses by DAG and outcome",
+        "`ti-watchdog incidents list` names each row.",
+        "max by (dag_id, outcome, confidence) (@open_vanished_task_instances)",
+        "task instances",
+        width=12,
+    ).no_value("None open")
+    yield graph(
+        "Open losses over time",
+        "Confirmed losses.",
+        query(
+            'max by (dag_id, outcome) (@open_vanished_task_instances{confidence="confirmed"})',
+            "{{dag_id}}: {{outcome}}",
+        ),
+        width=12,
+    ).no_value("None open")
+    yield graph(
+        "New losses by cause",
+        "A new pod without a volume finds the audit window's losses again.",
+        query(events("vanished_task_instances_total", "cause"), "{{cause}}"),
+    )
+    yield graph(
+        "Ordinary removals",
+        "Rows that Airflow removed on purpose. They raise nothing.",
+        query(events("explained_removals_total", "reason"), "{{reason}}"),
+    )
+    yield listing(
+        "Exposure to the upstream faults",
+        "`ti-watchdog doctor` explains, and names the release that mends each.",
+        "max by (fault, exposed) (@exposure) == 1",
+        "current",
+    )
+
+
+def triggers():
+    yield graph(
+        "Orphans by cause",
+        "Zero on a healthy Airflow.",
+        query("max by (cause) (@orphaned_triggers)", "{{cause}}"),
+        width=6,
+    )
+    yield graph(
+        "Deferred task instances",
+        "A steady rise with a fresh heartbeat is a triggerer that is alive but stuck.",
+        query("max(@deferred_task_instances)", "deferred"),
+        width=6,
+    )
+    yield graph(
+        "Oldest deferral",
+        "How long the longest-deferred task has waited.",
+        query("max(@oldest_deferral_seconds)", "age"),
+        unit="s",
+        width=6,
+    )
+    yield graph(
+        "Heartbeat age",
+        "Of each component's freshest job.",
+        query("min by (component) (@heartbeat_age_seconds)", "{{component}}"),
+        unit="s",
+        width=6,
+    )
+
+
+def deadlocks():
+    by_server = f"{events('innodb_deadlocks_total')} or {events('postgresql_deadlocks_total')}"
+    yield graph(
+        "Deadlocks by signature",
+        "Captured reports in Airflow's schema.",
+        query(events("deadlock_reports_total", "signature"), "{{signature}}"),
+        width=6,
+    )
+    yield graph(
+        "Deadlocks by the server's count",
+        "If many have no report, `ti-watchdog doctor` says how to capture all.",
+        query(by_server, "all"),
+        query(events("uncaptured_deadlocks_total"), "no report"),
+        query(events("other_schema_deadlocks_total"), "other schemas"),
+        width=6,
+    )
+    yield graph(
+        "Lock waits",
+        "Waits on Airflow's tables, and time-outs (error 1205) on the whole server.",
+        query("max(@lock_waits)", "waiting"),
+        query(events("lock_wait_timeouts_total"), "timed out"),
+        width=6,
+    )
+    yield graph(
+        "Longest lock wait",
+        "On Airflow's tables.",
+        query("max(@oldest_lock_wait_seconds)", "age"),
+        unit="s",
+        width=6,
+    )
+
+
+def own_health():
+    yield listing(
+        "Checks",
+        "How many copies have each check in each state.",
+        "sum by (check, state) (@check_state) > 0",
+        "copies",
+    )
+    yield graph(
+        "Time since each check succeeded",
+        "On the freshest copy.",
+        query("time() - max by (check) (@check_last_success_timestamp_seconds > 0)", "{{check}}"),
+        unit="s",
+    )
+    yield graph(
+        "Failed polls",
+        "The log's check_failing line says why.",
+        query(events("check_errors_total", "check"), "{{check}}"),
+    )
+    yield graph(
+        "Poll time",
+        "On the slowest copy.",
+        query("max by (check) (@check_duration_seconds)", "{{check}}"),
+        unit="s",
+        width=6,
+    )
+    yield graph(
+        "What is watched",
+        "The cost of a poll follows the first two. Unjudged runs had no usable DAG structure.",
+        query("max(@watched_runs)", "runs"),
+        query("max(@watched_task_instances)", "task instances"),
+        query("max(@unjudged_runs)", "unjudged runs"),
+        width=6,
+    )
+    yield graph(
+        "Memory",
+        "Resident.",
+        query("@process_resident_memory_bytes", "{{instance}}"),
+        unit="bytes",
+        width=6,
+    )
+    yield graph(
+        "CPU",
+        "As a share of one core.",
+        query("rate(@process_cpu_seconds_total[$__rate_interval])", "{{instance}}"),
+        unit="percentunit",
+        width=6,
+    )
+
+
+def incident_log():
+    lines = loki.Dataquery().expr(
+        '{${loki_selector:raw}} | json event, status, summary, id | event="incident"'
+        ' | line_format "{{.status}} {{.id}} {{.summary}}"'
+    )
+    description = "One line when an incident opens and one for each change."
+    return (
+        panel(logs, "Incidents", description, [lines], width=24, height=12, source=LOKI)
+        .show_time(True)
+        .wrap_log_message(True)
+        .enable_log_details(True)
+    )
+
+
+def build():
+    board = (
+        dashboard.Dashboard("Airflow task instance watchdog")
+        .uid("ti-watchdog")
+        .tags(["airflow", "ti-watchdog"])
+        .time("now-6h", "now")
+        .refresh("1m")
+        .tooltip(model.DashboardCursorSync.CROSSHAIR)
+        .with_variable(
+            dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus")
+        )
+        .with_variable(
+            dashboard.QueryVariable("job")
+            .label("Deployment")
+            .datasource(PROMETHEUS)
+            .query("label_values(airflow_watchdog_build_info, job)")
+            .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
+            .sort(model.VariableSort.ALPHABETICAL_ASC)
+        )
+        .with_variable(dashboard.DatasourceVariable("loki").label("Loki (optional)").type("loki"))
+        .with_variable(
+            dashboard.TextBoxVariable("loki_selector")
+            .label("Log stream")
+            .default_value('container="ti-watchdog"')
+        )
+    )
+    rows = {
+        "Is anything lost now?": lost_now,
+        "Losses": losses,
+        "Triggers": triggers,
+        "Deadlocks and locks": deadlocks,
+        "The watchdog's health and cost": own_health,
+    }
+    for title, panels in rows.items():
+        board.with_row(dashboard.Row(title))
+        for each in panels():
+            board.with_panel(each)
+    # Collapsed, so that it asks for nothing where there is no Loki.
+    board.with_row(dashboard.Row("Incidents from Loki").collapsed(True).with_panel(incident_log()))
+    built = board.build()
+    every_panel = [*built.panels, *built.panels[-1].panels]
+    for panel_id, each in enumerate(every_panel, 1):
+        each.id_val = panel_id
+    return built
+
+
+if __name__ == "__main__":
+    print(JSONEncoder(sort_keys=True, indent=2).encode(build()))

@@ -1,0 +1,7 @@
+apiVersion: v2
+name: ti-watchdog
+description: Finds task instances that Apache Airflow lost, orphaned triggers and deadlocks
+type: application
+version: 0.1.0
+appVersion: "0.1.0"
+keywords: [airflow, monitoring, prometheus]

@@ -1,0 +1,217 @@
+# Prometheus rules for ti-watchdog: a rule file as it stands, and the chart's PrometheusRule.
+# A deployment is one (cluster, namespace, job). Its copies are merged with max, so each alert
+# fires once. The chart narrows the `job` matcher of every selector to its own release.
+groups:
+  - name: ti-watchdog.losses
+    interval: 30s
+    rules:
+      # A copy that has its state and has finished an audit. Only its silence means "no loss".
+      - record: instance:airflow_watchdog_informed:present
+        expr: |
+          airflow_watchdog_state_up{job=~".+"} == 1
+          and ignoring (check, state) (
+            airflow_watchdog_last_audit_timestamp_seconds{job=~".+"} > 0
+            or airflow_watchdog_check_state{job=~".+", check="audit", state="disabled"} == 1
+          )
+
+      # No copy is informed, but one was within the hour. Meanwhile the next two rules repeat
+      # their own last value, so that a restart neither ends an alert nor starts it again.
+      - record: job:airflow_watchdog_restarting:present
+        expr: |
+          max by (cluster, namespace, job) (
+            max_over_time(instance:airflow_watchdog_informed:present{job=~".+"}[1h])
+          )
+          unless max by (cluster, namespace, job) (
+            instance:airflow_watchdog_informed:present{job=~".+"}
+          )
+
+      - record: dag:airflow_watchdog_open_losses:max
+        expr: |
+          max by (cluster, namespace, job, dag_id) (
+            sum without (outcome) (
+              airflow_watchdog_open_vanished_task_instances{job=~".+", confidence="confirmed"}
+            )
+            or (
+              dag:airflow_watchdog_open_losses:max{job=~".+"}
+              and on (cluster, namespace, job) job:airflow_watchdog_restarting:present{job=~".+"}
+            )
+          )
+
+      - record: dag_outcome:airflow_watchdog_open_losses:max
+        expr: |
+          max by (cluster, namespace, job, dag_id, outcome) (
+            airflow_watchdog_open_vanished_task_instances{job=~".+", confidence="confirmed"}
+            or (
+              dag_outcome:airflow_watchdog_open_losses:max{job=~".+"}
+              and on (cluster, namespace, job) job:airflow_watchdog_restarting:present{job=~".+"}
+            )
+          )
+
+      # The open losses of a DAG that has just lost another row: their number rose, or it stayed
+      # level because one ended as another began, which shows in the time of the newest.
+      - record: dag:airflow_watchdog_open_losses:after_further_loss
+        expr: |
+          dag:airflow_watchdog_open_losses:max{job=~".+"}
+          and on (cluster, namespace, job, dag_id) (
+            dag:airflow_watchdog_open_losses:max{job=~".+"}
+            > dag:airflow_watchdog_open_losses:max{job=~".+"} offset 1m
+            or (
+              airflow_watchdog_dag_last_vanished_timestamp_seconds{job=~".+"}
+              > airflow_watchdog_dag_last_vanished_timestamp_seconds{job=~".+"} offset 1m
+              and ignoring (dag_id) instance:airflow_watchdog_informed:present{job=~".+"} offset 1m
+            )
+          )
+
+      - alert: AirflowTaskInstanceVanished
+        expr: dag:airflow_watchdog_open_losses:max{job=~".+"} > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: DAG {{ $labels.dag_id }} has lost a task instance.
+          description: >-
+            {{ $value }} task instance(s) of {{ $labels.dag_id }} vanished from Airflow's database.
+            Airflow will not report it. `ti-watchdog incidents list` names them.
+          runbook_url: docs/runbooks.md#airflowtaskinstancevanished
+
+      # Alertmanager says nothing when a firing alert's value changes, so the number is a label.
+      - alert: AirflowTaskInstanceVanishedAgain
+        expr: |
+          count_values by (cluster, namespace, job, dag_id) (
+            "open_losses",
+            max_over_time(dag:airflow_watchdog_open_losses:after_further_loss{job=~".+"}[10m])
+          )
+          and on (cluster, namespace, job, dag_id) dag:airflow_watchdog_open_losses:max{job=~".+"}
+        labels:
+          severity: critical
+        annotations:
+          summary: DAG {{ $labels.dag_id }} has lost another task instance.
+          description: >-
+            {{ $labels.dag_id }} lost a further task instance while an earlier loss was open,
+            which made {{ $labels.open_losses }}. `ti-watchdog incidents list` names them.
+          runbook_url: docs/runbooks.md#airflowtaskinstancevanishedagain
+
+      - alert: AirflowRunSucceededWithLostWork
+        expr: dag_outcome:airflow_watchdog_open_losses:max{job=~".+", outcome="silent_success"} > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: A green run of {{ $labels.dag_id }} did not do all its work.
+          description: >-
+            {{ $value }} lost task instance(s) of {{ $labels.dag_id }} belong to runs that Airflow
+            shows as successful. Whatever reads their output may be wrong.
+          runbook_url: docs/runbooks.md#airflowrunsucceededwithlostwork
+
+      - alert: AirflowRunCanNeverEnd
+        expr: dag_outcome:airflow_watchdog_open_losses:max{job=~".+", outcome="stranded"} > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: A run of {{ $labels.dag_id }} can never end.
+          description: >-
+            A run of {{ $labels.dag_id }} waits for a task instance that is gone, and holds a
+            max_active_runs slot until someone steps in.
+          runbook_url: docs/runbooks.md#airflowruncanneverend
+
+  - name: ti-watchdog.health
+    interval: 30s
+    rules:
+      # The grace periods stand in for `for`. The window outlasts them, to bridge a restart.
+      - alert: AirflowDeferredTasksStranded
+        expr: |
+          max by (cluster, namespace, job, cause) (
+            max_over_time(airflow_watchdog_orphaned_triggers{
+              job=~".+",
+              cause=~"dangling_trigger_id|deferred_without_trigger|unowned_trigger|overdue_timeout"
+            }[5m])
+          ) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: Deferred tasks are waiting for something that will not come.
+          description: "{{ $value }} orphan(s) of cause {{ $labels.cause }} outlasted their grace period."
+          runbook_url: docs/runbooks.md#airflowdeferredtasksstranded
+
+      - alert: AirflowLongLockWait
+        expr: |
+          max by (cluster, namespace, job) (
+            max_over_time(airflow_watchdog_oldest_lock_wait_seconds{job=~".+"}[5m])
+          ) > 20
+        labels:
+          severity: warning
+        annotations:
+          summary: Airflow is waiting on a database lock.
+          description: >-
+            A transaction waited {{ $value | humanizeDuration }} for a lock on Airflow's tables.
+            MySQL fails it after innodb_lock_wait_timeout, 50s by default.
+          runbook_url: docs/runbooks.md#airflowlonglockwait
+
+      - alert: AirflowDeadlockRateHigh
+        expr: |
+          round(max by (cluster, namespace, job) (
+            increase(airflow_watchdog_innodb_deadlocks_total{job=~".+"}[15m])
+            - increase(airflow_watchdog_other_schema_deadlocks_total{job=~".+"}[15m])
+            or increase(airflow_watchdog_postgresql_deadlocks_total{job=~".+"}[15m])
+            or sum without (table, signature) (
+              increase(airflow_watchdog_deadlock_reports_total{job=~".+"}[15m])
+            )
+          )) >= 3
+        labels:
+          severity: warning
+        annotations:
+          summary: Airflow's database keeps deadlocking.
+          description: >-
+            About {{ $value }} deadlocks in 15 minutes. Each can end a scheduler or a triggerer.
+          runbook_url: docs/runbooks.md#airflowdeadlockratehigh
+
+      # One copy that sees is enough. A check that is off, unsupported or unpermitted is not blind.
+      - alert: AirflowWatchdogBlind
+        expr: |
+          time() - max by (cluster, namespace, job, check) (
+            max_over_time(airflow_watchdog_check_last_success_timestamp_seconds{job=~".+"}[5m])
+          ) > 120
+          and max by (cluster, namespace, job, check) (
+            last_over_time(airflow_watchdog_check_state{job=~".+", state="failing"}[5m])
+          ) == 1
+        for: 3m
+        labels:
+          severity: '{{ if eq $labels.check "vanished" }}critical{{ else }}warning{{ end }}'
+        annotations:
+          summary: The watchdog's {{ $labels.check }} check is blind.
+          description: >-
+            No copy has completed the {{ $labels.check }} check for five minutes, so its other
+            alerts cannot fire. The log's check_failing line says why.
+          runbook_url: docs/runbooks.md#airflowwatchdogblind
+
+      # Deadlocks are left out: many accounts rightly lack the grant that they need.
+      - alert: AirflowWatchdogCheckCannotRun
+        expr: |
+          max by (cluster, namespace, job, check, state) (
+            last_over_time(airflow_watchdog_check_state{
+              job=~".+", check!="deadlocks", state=~"unpermitted|unsupported"
+            }[5m])
+          ) == 1
+          unless on (cluster, namespace, job, check)
+          airflow_watchdog_check_state{job=~".+", state="ok"} == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The watchdog's {{ $labels.check }} check is {{ $labels.state }}.
+          description: "`ti-watchdog doctor` names the missing grant or column."
+          runbook_url: docs/runbooks.md#airflowwatchdogcheckcannotrun
+
+      # A deployment that was there within a day, or else none at all.
+      - alert: AirflowWatchdogAbsent
+        expr: |
+          (
+            max by (cluster, namespace, job) (max_over_time(airflow_watchdog_build_info{job=~".+"}[1d]))
+            unless max by (cluster, namespace, job) (airflow_watchdog_build_info{job=~".+"})
+          )
+          or on () absent(airflow_watchdog_build_info{job=~".+"})
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: No watchdog is being scraped.
+          description: Nothing is watching this Airflow for lost task instances.
+          runbook_url: docs/runbooks.md#airflowwatchdogabsent
