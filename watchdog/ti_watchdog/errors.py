@@ -45,5 +45,9 @@ class ReadTimeoutError(DatabaseError):
     """The read was stopped at its time limit. A smaller one may succeed."""
 
 
+class LockedError(DatabaseError):
+    """A table is locked, as in a migration. Asking again at once would only add to the queue."""
+
+
 class NotAirflowError(DatabaseError):
     """The database lacks Airflow's tables or columns."""

@@ -44,7 +44,7 @@ class _Commands(click.Group):
 
             message = describe_bug(error)
         click.echo(f"ti-watchdog: {printable(message)}", err=True)
-        ctx.exit(EXIT_FAILED)
+        raise click.exceptions.Exit(EXIT_FAILED)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -11,7 +11,9 @@ from ti_watchdog.config.database import DatabaseSettings
 from ti_watchdog.errors import (
     ConfigError,
     DatabaseError,
+    LockedError,
     NotAirflowError,
+    ReadTimeoutError,
     UnpermittedError,
     UnreachableError,
 )
@@ -65,7 +67,8 @@ class MetadataDatabase:
             finally:
                 self._end()
         except DatabaseError as error:
-            self._schema = None
+            if not isinstance(error, ReadTimeoutError | LockedError):
+                self._schema = None  # A column or a grant may have changed.
             if isinstance(error, UnreachableError):
                 self.is_up = False
             if isinstance(error, UnreachableError | UnpermittedError):
@@ -125,9 +128,11 @@ class MetadataDatabase:
         columns = defaultdict(set)
         for table, column in snapshot.rows(self._session.columns_query):
             columns[table].add(column)
+        indexes = snapshot.rows(sql) if (sql := self._session.indexes_query) else []
         schema = Schema(
             snapshot.value(REVISION) if "alembic_version" in columns else None,
             {table: frozenset(names) for table, names in columns.items()},
+            frozenset(name for (name,) in indexes),
         )
         self._require_airflow(snapshot, schema)
         self._schema, self._schema_read_at = schema, time.monotonic()
@@ -136,7 +141,7 @@ class MetadataDatabase:
     def _require_airflow(self, snapshot: Snapshot, schema: Schema) -> None:
         for table, required in REQUIRED_COLUMNS.items():
             if not schema.has(table):
-                # MySQL hides a table that we may not read; asking for it tells the two apart.
+                # A table that we may not read is hidden; asking for it tells the two apart.
                 try:
                     snapshot.rows(f"SELECT 1 FROM {table} WHERE 1 = 0")
                 except (UnpermittedError, UnreachableError):

@@ -9,6 +9,7 @@ from sqlalchemy import NullPool, create_engine
 
 from ti_watchdog.errors import (
     DatabaseError,
+    LockedError,
     ReadTimeoutError,
     UnpermittedError,
     UnreachableError,
@@ -26,7 +27,8 @@ READ_ONLY = "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
 BEGIN = "START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY"
 
 DENIED = {1044, 1142, 1143, 1227, 1370}
-TIMED_OUT = {1205, 1969, 3024}
+TIMED_OUT = {1969, 3024}
+LOCK_WAIT_TIMED_OUT = 1205
 # Too many connections, wrong password, unknown database, shutdown, killed, idle for too long
 DISCONNECTED = {1040, 1045, 1049, 1053, 1203, 1226, 1927, 4031}
 
@@ -44,6 +46,10 @@ class MySQLSession(Session):
     columns_query = """
         SELECT table_name, column_name FROM information_schema.columns
         WHERE table_schema = DATABASE()
+    """
+    indexes_query = """
+        SELECT DISTINCT index_name FROM information_schema.statistics
+        WHERE table_schema = DATABASE() AND table_name IN ('task_instance', 'dag_run', 'log', 'job')
     """
 
     def connect(self) -> None:
@@ -92,6 +98,8 @@ class MySQLSession(Session):
         message = f"{error.args[-1]} (error {code})" if code else "the connection was lost"
         if code in DENIED:
             return UnpermittedError(message, code)
+        if code == LOCK_WAIT_TIMED_OUT:
+            return LockedError(message, code)
         if code in TIMED_OUT:
             return ReadTimeoutError(message, code)
         if code in DISCONNECTED or not code or 2000 <= code < 3000:

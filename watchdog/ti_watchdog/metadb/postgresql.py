@@ -13,6 +13,7 @@ from sqlalchemy import NullPool, create_engine, text
 
 from ti_watchdog.errors import (
     DatabaseError,
+    LockedError,
     ReadTimeoutError,
     UnpermittedError,
     UnreachableError,
@@ -26,6 +27,8 @@ SELECT clock_timestamp(),
        set_config('statement_timeout', :statement, true),
        set_config('idle_in_transaction_session_timeout', :idle, true),
        set_config('lock_timeout', '{LOCK_WAIT_SECONDS}s', true),
+       set_config('TimeZone', 'UTC', true),
+       set_config('DateStyle', 'ISO', true),
        set_config('jit', 'off', true),
        set_config('max_parallel_workers_per_gather', '0', true),
        set_config('search_path',
@@ -40,6 +43,7 @@ class PostgreSQLSession(Session):
         FROM pg_catalog.pg_class c JOIN pg_catalog.pg_attribute a ON a.attrelid = c.oid
         WHERE c.relkind IN ('r', 'p') AND a.attnum > 0 AND NOT a.attisdropped
           AND c.relnamespace <> 'pg_catalog'::regnamespace AND pg_table_is_visible(c.oid)
+          AND has_column_privilege(c.oid, a.attnum, 'SELECT')
     """
 
     _hang_guard: threading.Timer | None = None
@@ -93,7 +97,9 @@ class PostgreSQLSession(Session):
         message = str(error).partition("\n")[0]
         if code == "42501":
             return UnpermittedError(message, code)
-        if code in ("57014", "55P03"):
+        if code == "55P03":
+            return LockedError(message, code)
+        if code == "57014":
             return ReadTimeoutError(message, code)
         if code is None or code.startswith(("08", "28", "57P", "53300", "25P03")):
             return UnreachableError(message, code)

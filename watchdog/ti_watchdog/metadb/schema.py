@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ti_watchdog.errors import UnpermittedError
+
 REQUIRED_COLUMNS = {
     "task_instance": {"dag_id", "run_id", "task_id", "state", "trigger_id", "trigger_timeout"},
     "dag_run": {"id", "dag_id", "run_id", "state", "start_date", "end_date"},
@@ -14,7 +16,9 @@ class Schema:
     revision: str | None
     """The Alembic head."""
     columns: Mapping[str, frozenset[str]]
-    """By table. MySQL leaves out what the account may not read."""
+    """By table, without what the account may not read."""
+    indexes: frozenset[str] = frozenset()
+    """Names of the indexes that a query can insist on. Only MySQL has any."""
 
     def has(self, table: str, column: str | None = None) -> bool:
         return table in self.columns and (column is None or column in self.columns[table])
@@ -24,6 +28,15 @@ class Schema:
         if not self.has(table, column):
             return "NULL"
         return f"{alias}.{column}" if alias else column
+
+    def using(self, index: str) -> str:
+        """SQL that keeps MySQL on an index when its statistics are stale."""
+        return f"FORCE INDEX ({index})" if index in self.indexes else ""
+
+    def require(self, *tables: str) -> None:
+        """A table that we cannot see must not read as an empty one."""
+        if hidden := [table for table in tables if not self.has(table)]:
+            raise UnpermittedError(f"the account lacks SELECT on {', '.join(hidden)}")
 
     @property
     def has_versions(self) -> bool:

@@ -22,6 +22,7 @@ class Session(ABC):
     dialect: ClassVar[Dialect]
     columns_query: ClassVar[str]
     """Lists `(table, column)` for Airflow's schema."""
+    indexes_query: ClassVar[str | None] = None
 
     connection: Connection
     is_mariadb = False

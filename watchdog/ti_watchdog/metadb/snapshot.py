@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import Row, TextClause, bindparam, text
+from sqlalchemy import TextClause, bindparam, text
 from sqlalchemy.exc import DBAPIError
 
 from ti_watchdog.errors import ReadTimeoutError
@@ -31,7 +31,7 @@ class Snapshot:
         self.now = session.begin(seconds)
         """The server's clock, against which every age is measured."""
 
-    def rows(self, sql: str, /, **parameters: object) -> Sequence[Row[Any]]:
+    def rows(self, sql: str, /, **parameters: object) -> Sequence[Any]:
         """Run a query. Write `:name` for a value, `IN :name` for a list, and quote as `"name"`."""
         lists = tuple(name for name, value in parameters.items() if isinstance(value, list))
         values = {name: self._bound(value) for name, value in parameters.items()}
@@ -50,6 +50,9 @@ class Snapshot:
         """The first column of the first row, or None."""
         rows = self.rows(sql, **parameters)
         return rows[0][0] if rows else None
+
+    def age(self, moment: datetime) -> float:
+        return (self.now - moment).total_seconds()
 
     def _bound(self, value: object) -> object:
         if isinstance(value, list):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sqlalchemy import NullPool, create_engine
 
-from ti_watchdog.errors import DatabaseError, ReadTimeoutError, UnreachableError
+from ti_watchdog.errors import DatabaseError, LockedError, ReadTimeoutError, UnreachableError
 from ti_watchdog.metadb.session import LOCK_WAIT_SECONDS, Session
 from ti_watchdog.timestamps import utc_now
 
@@ -45,7 +45,9 @@ class SQLiteSession(Session):
 
     def classify(self, error: BaseException) -> DatabaseError:
         name: str = getattr(error, "sqlite_errorname", "")
-        if name.startswith(("SQLITE_INTERRUPT", "SQLITE_BUSY")):
+        if name.startswith("SQLITE_BUSY"):
+            return LockedError(str(error), name)
+        if name.startswith("SQLITE_INTERRUPT"):
             return ReadTimeoutError(str(error), name)
         if name.startswith(("SQLITE_CANTOPEN", "SQLITE_NOTADB")):
             return UnreachableError(str(error), name)

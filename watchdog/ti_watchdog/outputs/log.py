@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 import structlog
-from structlog.typing import FilteringBoundLogger
+from structlog.typing import FilteringBoundLogger, Processor
 
 from ti_watchdog.incident import Kind
 from ti_watchdog.store.outbox import Change
@@ -69,7 +69,10 @@ class _LineLogger:
 
 
 def json_logger(write: WriteLine, *, stamped: bool = True) -> FilteringBoundLogger:
-    stamps = [structlog.processors.add_log_level, structlog.processors.TimeStamper("iso")]
+    stamps: list[Processor] = [
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper("iso"),
+    ]
     logger: FilteringBoundLogger = structlog.wrap_logger(
         _LineLogger(write),
         processors=[*(stamps if stamped else []), structlog.processors.JSONRenderer()],

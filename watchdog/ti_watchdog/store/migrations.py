@@ -26,8 +26,8 @@ STEPS: tuple[tuple[str, ...], ...] = (
             updated_at TEXT NOT NULL,
             body TEXT NOT NULL
         )""",
-        """CREATE INDEX incidents_by_status
-            ON incidents (kind, status, confidence, dag_id, outcome, cause, opened_at, group_key)""",
+        """CREATE INDEX incidents_by_status ON incidents
+            (kind, status, confidence, dag_id, outcome, cause, opened_at, group_key)""",
         "CREATE INDEX incidents_by_group ON incidents (group_key, status)",
         "CREATE INDEX incidents_by_time ON incidents (opened_at)",
         """CREATE TABLE changes (
