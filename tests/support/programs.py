@@ -16,6 +16,7 @@ CONDA_PACKAGES = {
     "mysql-8.4": "mysql-server 8.4.*",
     "mysql-9": "mysql-server 9.6.*",
     "postgresql": "postgresql 16.*",
+    "etcd": "etcd",
     "helm": "kubernetes-helm 3.19.*",
     "kubernetes": "kubernetes-server 1.34.*",
 }

@@ -145,15 +145,18 @@ groups:
             MySQL fails it after innodb_lock_wait_timeout, 50s by default.
           runbook_url: docs/runbooks.md#airflowlonglockwait
 
+      # Summed first, so that the first deadlock of a new signature shows as an increase.
+      # Those with no report count too: nothing says that they were in another schema.
+      - record: instance:airflow_watchdog_innodb_deadlocks:total
+        expr: |
+          sum without (table, signature) (airflow_watchdog_deadlock_reports_total{job=~".+"})
+          + airflow_watchdog_uncaptured_deadlocks_total{job=~".+"}
+
       - alert: AirflowDeadlockRateHigh
         expr: |
           round(max by (cluster, namespace, job) (
-            increase(airflow_watchdog_innodb_deadlocks_total{job=~".+"}[15m])
-            - increase(airflow_watchdog_other_schema_deadlocks_total{job=~".+"}[15m])
-            or increase(airflow_watchdog_postgresql_deadlocks_total{job=~".+"}[15m])
-            or sum without (table, signature) (
-              increase(airflow_watchdog_deadlock_reports_total{job=~".+"}[15m])
-            )
+            increase(airflow_watchdog_postgresql_deadlocks_total{job=~".+"}[15m])
+            or increase(instance:airflow_watchdog_innodb_deadlocks:total{job=~".+"}[15m])
           )) >= 3
         labels:
           severity: warning

@@ -1,0 +1,71 @@
+"""Renders the chart, and the sidecar's values, with the real Helm."""
+
+import json
+import subprocess
+
+import yaml
+
+from tests.support.programs import CHECKOUT, conda_prefix
+
+DEPLOY = CHECKOUT / "deploy"
+CHART = DEPLOY / "helm"
+AIRFLOW_STAND_IN = CHECKOUT / "tests" / "deploy" / "airflow_stand_in"
+NAMESPACE = "airflow"
+
+EVERYTHING_ON = {
+    "database": {
+        "existingSecret": "watchdog-database",
+        "tls": {
+            "mode": "verify-ca",
+            "existingSecret": "database-tls",
+            "clientCertificateKey": "tls.crt",
+            "clientPrivateKey": "tls.key",
+        },
+    },
+    "http": {"token": {"existingSecret": "watchdog-token"}},
+    "config": {"poll": {"interval": "1s"}, "airflow": {"release": "3.3.1"}},
+    "extraEnv": [{"name": "TI_WATCHDOG__METRICS__MAX_LABEL_VALUES", "value": "50"}],
+    "persistence": {"enabled": True, "storageClass": "fast"},
+    "podLabels": {"team": "data"},
+    "podAnnotations": {"owner": "data"},
+    "imagePullSecrets": [{"name": "registry"}],
+    "nodeSelector": {"pool": "general"},
+    "tolerations": [{"key": "spot", "operator": "Exists"}],
+    "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
+    "prometheusRule": {"enabled": True, "labels": {"release": "prometheus"}},
+    "networkPolicy": {"enabled": True},
+    "dashboard": {"enabled": True},
+}
+
+
+class HelmError(Exception):
+    pass
+
+
+def helm(*arguments, values=None):
+    command = [conda_prefix("helm") / "bin" / "helm", *arguments, "--values", "-"]
+    done = subprocess.run(
+        command, input=json.dumps(values or {}), capture_output=True, text=True, check=False
+    )
+    if done.returncode:
+        raise HelmError(done.stdout + done.stderr)
+    return done.stdout
+
+
+def render(values=None, release="ti-watchdog", chart=CHART):
+    text = helm("template", release, chart, "--namespace", NAMESPACE, values=values)
+    return [document for document in yaml.safe_load_all(text) if document]
+
+
+def one(objects, kind, name="ti-watchdog"):
+    [found] = [o for o in objects if o["kind"] == kind and o["metadata"]["name"] == name]
+    return found
+
+
+def sidecar_file(name):
+    return yaml.safe_load((DEPLOY / "sidecar" / name).read_text())
+
+
+def triggerer_pod():
+    [pod] = render(sidecar_file("values.yaml"), release="airflow", chart=AIRFLOW_STAND_IN)
+    return pod

@@ -1,0 +1,311 @@
+"""The life of each alert, checked by `promtool test rules`.
+
+Series have one sample a minute, in promtool's notation: `1x9` is ten ones, `_x5` five gaps.
+"""
+
+import re
+
+import pytest
+import yaml
+
+from tests.deploy.charts import CHART, EVERYTHING_ON, one, render
+from tests.support.processes import run
+from tests.support.programs import CHECKOUT, system_program
+from ti_watchdog.outputs.metrics import CATALOG, PREFIX
+
+RULE_FILE = CHART / "files" / "alerts.yaml"
+ALERTS = [
+    rule
+    for group in yaml.safe_load(RULE_FILE.read_text())["groups"]
+    for rule in group["rules"]
+    if "alert" in rule
+]
+JOB = "airflow/ti-watchdog"
+ALWAYS = "1x120"
+SHOWN_LABELS = ("dag_id", "open_losses", "cause", "check", "state")
+
+VANISHED = 'alertname="AirflowTaskInstanceVanished", dag_id="etl"'
+GREEN = 'alertname="AirflowRunSucceededWithLostWork", dag_id="etl"'
+DEADLOCKS = 'alertname="AirflowDeadlockRateHigh"'
+ABSENT = 'alertname="AirflowWatchdogAbsent"'
+
+
+def again(open_losses):
+    return (
+        f'alertname="AirflowTaskInstanceVanishedAgain", dag_id="etl", open_losses="{open_losses}"'
+    )
+
+
+def series(name, values, copy="a", job=JOB, **labels):
+    labels |= {"namespace": "airflow", "job": job, "instance": copy, "pod": copy}
+    matchers = ",".join(f'{label}="{value}"' for label, value in labels.items())
+    return {"series": f"{PREFIX}{name}{{{matchers}}}", "values": values}
+
+
+def watchdog(up=ALWAYS, audited=None, **who):
+    return [
+        series("build_info", up, **who),
+        series("state_up", up, **who),
+        series("last_audit_timestamp_seconds", audited or up, **who),
+    ]
+
+
+def lost(count, newest=None, outcome="run_active", confidence="confirmed", dag_id="etl", **who):
+    labels = {"dag_id": dag_id, "outcome": outcome, "confidence": confidence}
+    found = [series("open_vanished_task_instances", count, **labels, **who)]
+    if newest:
+        found.append(series("dag_last_vanished_timestamp_seconds", newest, dag_id=dag_id, **who))
+    return found
+
+
+def deadlocks(reports, uncaptured="0x60", **who):
+    return [
+        series("deadlock_reports_total", reports, table="task_instance", signature="known", **who),
+        series("uncaptured_deadlocks_total", uncaptured, **who),
+    ]
+
+
+def check(name, last_success, copy="a", **states):
+    return [
+        series("check_last_success_timestamp_seconds", last_success, copy, check=name),
+        *(series("check_state", v, copy, check=name, state=state) for state, v in states.items()),
+    ]
+
+
+def promtool_test(directory, rule_file, inputs, timeline):
+    """`timeline` maps minutes to all the alerts that fire then. Each must fire just once."""
+    firing = f'count by (alertname, {", ".join(SHOWN_LABELS)}) (ALERTS{{alertstate="firing"}})'
+    expectations = [
+        {
+            "expr": firing,
+            "eval_time": f"{minute}m",
+            "exp_samples": [{"labels": f"{{{alert}}}", "value": 1} for alert in alerts],
+        }
+        for minutes, alerts in timeline.items()
+        for minute in ([minutes] if isinstance(minutes, int) else minutes)
+    ]
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": expectations}
+    suite = {"rule_files": [str(rule_file)], "evaluation_interval": "30s", "tests": [test]}
+    (directory / "test.yaml").write_text(yaml.safe_dump(suite))
+    run(system_program("promtool", "prometheus"), "test", "rules", directory / "test.yaml")
+
+
+STORIES = {
+    "a healthy Airflow raises nothing": (
+        [
+            *watchdog(),
+            *check("vanished", "0+60x120", ok=ALWAYS, failing="0x120"),
+            *check("deadlocks", "0x120", unpermitted=ALWAYS, failing="1 0x119"),
+            *check("triggers", "0x120", disabled=ALWAYS, failing="0x120"),
+            *lost(ALWAYS, confidence="suspected", outcome="silent_success"),
+            series("orphaned_triggers", "0x120", cause="unowned_trigger"),
+            series("orphaned_triggers", ALWAYS, cause="stale_trigger_id"),
+            series("oldest_lock_wait_seconds", "3x120"),
+        ],
+        {range(30): []},
+    ),
+    "the very first loss fires, and ends when it is dealt with": (
+        [*watchdog(), *lost("_x5 1x9 stale", "_x5 300x9 stale")],
+        {4: [], range(5, 15): [VANISHED], range(15, 30): []},
+    ),
+    "a loss fires again after an earlier one has ended": (
+        [*watchdog(), *lost("1x4 stale _x4 1x9", "1x4 stale _x4 600x9")],
+        {4: [VANISHED], 7: [], range(10, 19): [VANISHED]},
+    ),
+    "each later loss fires while the first is open": (
+        [*watchdog(), *lost("1x9 2x2 3x30", "1x9 600x2 780x30")],
+        {9: [VANISHED], 10: [VANISHED, again(2)], 13: [VANISHED, again(3)], 25: [VANISHED]},
+    ),
+    "a later loss fires though another ends at that moment": (
+        [*watchdog(), *lost("1x30", "1x9 600x20")],
+        {9: [VANISHED], 10: [VANISHED, again(1)]},
+    ),
+    "dealing with one of two losses starts nothing": (
+        [*watchdog(), *lost("2x9 1x20", "60x9 1x20")],
+        {range(25): [VANISHED]},
+    ),
+    "dealing with all losses ends both alerts at once": (
+        [*watchdog(), *lost("1x4 2x1 stale", "1x4 300x1 stale")],
+        {6: [VANISHED, again(2)], 7: []},
+    ),
+    "each DAG fires for itself": (
+        [*watchdog(), *lost(ALWAYS), *lost("_x5 1x9", dag_id="reports")],
+        {4: [VANISHED], 5: [VANISHED, VANISHED.replace("etl", "reports")]},
+    ),
+    "three copies fire once, though they find the loss at different times": (
+        [
+            *(each for copy in "abc" for each in watchdog(copy=copy)),
+            *lost("_x5 1x30", "_x5 300x30", copy="a"),
+            *lost("_x6 1x30", "_x6 360x30", copy="b", outcome="failed"),
+            *lost("_x7 1x30", "_x7 420x30", copy="c"),
+        ],
+        {range(5, 30): [VANISHED]},
+    ),
+    "a restart with the state kept changes nothing": (
+        [
+            *watchdog("1x9 stale _x2 1x30"),
+            *lost("2x9 stale _x2 2x30", "5x9 stale _x2 5x30", outcome="silent_success"),
+        ],
+        {range(30): [VANISHED, GREEN]},
+    ),
+    "a new pod that finds the losses again one by one changes nothing": (
+        [
+            *watchdog("1x9 stale"),
+            *lost("3x9 stale", "5x9 stale"),
+            *watchdog("_x12 1x30", audited="_x16 1x26", copy="b"),
+            *lost("_x14 1 2 3x26", "_x14 840 900 960x26", copy="b"),
+        ],
+        {range(35): [VANISHED]},
+    ),
+    "a restart does not bring back a loss that was dealt with": (
+        [*watchdog("1x9 stale _x2 1x30"), *lost("1x7 stale")],
+        {7: [VANISHED], range(8, 20): []},
+    ),
+    "a loss acknowledged through the settings ends after the restart": (
+        [*watchdog("1x9 stale _x1 1x30"), *lost("1x9 stale")],
+        {11: [VANISHED], 12: []},
+    ),
+    "a loss ends also where the audit is switched off": (
+        [
+            series("build_info", ALWAYS),
+            series("state_up", ALWAYS),
+            *check("audit", "0x120", disabled=ALWAYS),
+            *lost("1x4 stale _x4 1x9", "1x4 stale _x4 600x4 900x4"),
+        ],
+        {4: [VANISHED], 5: [], 15: [VANISHED, again(1)]},
+    ),
+    "a run that ends green fires as such": (
+        [*watchdog(), *lost("1x4 stale"), *lost("_x5 1x9 stale", outcome="silent_success")],
+        {4: [VANISHED], 5: [VANISHED, GREEN], 15: []},
+    ),
+    "a run that can never end fires as such": (
+        [*watchdog(), *lost("1x9 stale", outcome="stranded")],
+        {0: [VANISHED, 'alertname="AirflowRunCanNeverEnd", dag_id="etl"'], 10: []},
+    ),
+    "stranded deferred tasks fire once, through a new pod's grace period": (
+        [
+            *watchdog(),
+            series("orphaned_triggers", "0x4 7x4 stale", cause="unowned_trigger"),
+            series("orphaned_triggers", "_x11 0x1 7x6 0x20", "b", cause="unowned_trigger"),
+        ],
+        {
+            4: [],
+            range(5, 20): ['alertname="AirflowDeferredTasksStranded", cause="unowned_trigger"'],
+            26: [],
+        },
+    ),
+    "a long lock wait fires and ends": (
+        [*watchdog(), series("oldest_lock_wait_seconds", "0x4 45 0x20")],
+        {4: [], 5: ['alertname="AirflowLongLockWait"'], 11: []},
+    ),
+    "deadlocks fire from the third, once for three copies": (
+        [
+            *watchdog(),
+            *(each for copy in "abc" for each in deadlocks("9x19 11x4 12x30", copy=copy)),
+        ],
+        {24: [], 25: [DEADLOCKS], 36: []},
+    ),
+    "deadlocks of new signatures and those with no report count too": (
+        [
+            *watchdog(),
+            *deadlocks("0x60", uncaptured="0x19 1x40"),
+            series("deadlock_reports_total", "_x21 1x30", table="dag_run", signature="new"),
+            series("deadlock_reports_total", "_x22 1x30", table="trigger", signature="newer"),
+        ],
+        {21: [], 22: [DEADLOCKS]},
+    ),
+    "deadlocks of other schemas do not fire": (
+        [
+            *watchdog(),
+            *deadlocks("0x30"),
+            series("innodb_deadlocks_total", "90+5x30"),
+            series("other_schema_deadlocks_total", "0+5x30"),
+        ],
+        {range(30): []},
+    ),
+    "PostgreSQL's deadlocks fire": (
+        [*watchdog(), *deadlocks("0x30"), series("postgresql_deadlocks_total", "_ 70x8 74x20")],
+        {range(10): [], 10: [DEADLOCKS]},
+    ),
+    "a failing check is blind after five minutes, and through a restart": (
+        [
+            *watchdog(),
+            *check(
+                "vanished", "0+60x9 540x9 stale _ 0x4 1620+60x9", failing="0x9 1x9 stale _ 1x4 0x9"
+            ),
+        ],
+        {13: [], range(15, 27): ['alertname="AirflowWatchdogBlind", check="vanished"'], 27: []},
+    ),
+    "one copy that sees is enough": (
+        [
+            *watchdog(),
+            *check("vanished", "0x30", failing=ALWAYS),
+            *check("vanished", "0+60x30", "b", failing="0x30"),
+        ],
+        {range(30): []},
+    ),
+    "a revoked grant is reported, but not as blindness": (
+        [*watchdog(), *check("vanished", "0x30", failing="0x30", unpermitted="1x9 0x20")],
+        {
+            4: [],
+            9: ['alertname="AirflowWatchdogCheckCannotRun", check="vanished", state="unpermitted"'],
+            10: [],
+        },
+    ),
+    "a watchdog that never came is absent": (watchdog("_x20 1x9"), {4: [], 5: [ABSENT], 20: []}),
+    "a watchdog that went is absent, and its losses end after an hour": (
+        [*watchdog("1x9 stale"), *lost("1x9 stale")],
+        {14: [VANISHED], (15, 60): [VANISHED, ABSENT], 75: [ABSENT]},
+    ),
+    "another deployment does not hide an absent one": (
+        [*watchdog("1x9 stale"), *watchdog(job="staging/ti-watchdog")],
+        {14: [], 15: [ABSENT]},
+    ),
+}
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("story", STORIES)
+def test_alert(tmp_path, story):
+    promtool_test(tmp_path, RULE_FILE, *STORIES[story])
+
+
+@pytest.mark.system
+def test_the_charts_rules_fire_for_their_own_release_only(tmp_path):
+    rules = tmp_path / "rules.yaml"
+    rules.write_text(yaml.safe_dump(one(render(EVERYTHING_ON), "PrometheusRule")["spec"]))
+    inputs = [*watchdog(), *lost(ALWAYS), *lost(ALWAYS, dag_id="reports", job="airflow/other")]
+
+    promtool_test(tmp_path, rules, inputs, {range(10): [VANISHED]})
+
+
+@pytest.mark.system
+def test_a_wrong_expectation_fails(tmp_path):
+    with pytest.raises(AssertionError, match="FAILED"):
+        promtool_test(tmp_path, RULE_FILE, watchdog(), {1: [VANISHED]})
+
+
+@pytest.mark.system
+def test_the_example_configuration_loads_the_rules():
+    example = CHECKOUT / "deploy" / "prometheus" / "prometheus.yml"
+
+    assert "rules found" in run(
+        system_program("promtool", "prometheus"), "check", "config", example
+    )
+
+
+def test_the_rules_use_only_metrics_that_exist():
+    used = set(re.findall(rf"(?<![:\w]){PREFIX}(\w+)", RULE_FILE.read_text()))
+
+    assert used
+    assert used <= {metric.name for metric in CATALOG}
+
+
+@pytest.mark.parametrize("alert", ALERTS, ids=lambda alert: alert["alert"])
+def test_each_alert_links_to_its_runbook(alert):
+    page, anchor = alert["annotations"]["runbook_url"].split("#")
+    sections = (CHECKOUT / page).read_text().split("\n## ")
+
+    [section] = [each for each in sections if each.partition("\n")[0].lower() == anchor]
+    assert section.startswith(alert["alert"])
+    assert re.findall(r"^\*\*(\w+)", section, re.MULTILINE) == ["Meaning", "Check", "Recover"]

@@ -1,0 +1,94 @@
+"""A real API server accepts everything that we ship, under the restricted Pod Security level."""
+
+import json
+
+import pytest
+
+from tests.deploy.charts import CHART, EVERYTHING_ON, helm, sidecar_file, triggerer_pod
+from tests.deploy.cluster import plural, start_cluster
+from tests.support.processes import wait_for
+
+pytestmark = pytest.mark.system
+
+OPERATOR = "monitoring.coreos.com"
+
+
+def operator_definition(kind):
+    """A stand-in for the Prometheus Operator's definition. It does not check `spec`."""
+    schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural(kind)}.{OPERATOR}"},
+        "spec": {
+            "group": OPERATOR,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural(kind)},
+            "versions": [version],
+        },
+    }
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with start_cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        for kind in ("ServiceMonitor", "PodMonitor", "PrometheusRule"):
+            assert_created(cluster.create(operator_definition(kind)))
+            path = cluster.collection(f"{OPERATOR}/v1", kind, "default")
+            wait_for(lambda path=path: cluster.call(path)[0] == 200, kind)
+        yield cluster
+
+
+@pytest.fixture
+def namespace(cluster):
+    metadata = {
+        "generateName": "restricted-",
+        "labels": {"pod-security.kubernetes.io/enforce": "restricted"},
+    }
+    _, text = cluster.create({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+    return json.loads(text)["metadata"]["name"]
+
+
+def assert_created(response):
+    assert response[0] == 201, response[1]
+
+
+def install(cluster, namespace, values):
+    """Install or upgrade the chart, and return the pod that its Deployment asks for."""
+    where = ["--kubeconfig", cluster.kubeconfig, "--namespace", namespace]
+    helm("upgrade", "--install", "ti-watchdog", CHART, *where, values=values)
+    _, text = cluster.call(cluster.collection("apps/v1", "Deployment", namespace) + "/ti-watchdog")
+    template = json.loads(text)["spec"]["template"]
+    template["metadata"]["generateName"] = "ti-watchdog-"
+    return {"apiVersion": "v1", "kind": "Pod", **template}
+
+
+def test_the_chart_installs_and_upgrades_and_its_pods_are_admitted(cluster, namespace):
+    for values in ({"replicaCount": 3}, EVERYTHING_ON):
+        assert_created(cluster.create(install(cluster, namespace, values), namespace))
+
+    for api_version, kind in [
+        ("v1", "Service"),
+        ("v1", "PersistentVolumeClaim"),
+        ("networking.k8s.io/v1", "NetworkPolicy"),
+        (f"{OPERATOR}/v1", "ServiceMonitor"),
+        (f"{OPERATOR}/v1", "PrometheusRule"),
+    ]:
+        path = cluster.collection(api_version, kind, namespace)
+        assert cluster.call(f"{path}/ti-watchdog")[0] == 200
+
+
+def test_the_level_is_enforced(cluster, namespace):
+    pod = install(cluster, namespace, {"securityContext": {"allowPrivilegeEscalation": True}})
+
+    status, text = cluster.create(pod, namespace)
+
+    assert status == 403
+    assert "violates PodSecurity" in text
+
+
+def test_the_sidecar_and_its_manifests_are_admitted(cluster, namespace):
+    assert_created(cluster.create(triggerer_pod(), namespace))
+    assert_created(cluster.create(sidecar_file("podmonitor.yaml"), namespace))
+    assert_created(cluster.create(sidecar_file("networkpolicy.yaml"), namespace))
