@@ -1,0 +1,113 @@
+"""Gathers one poll's deadlocks from every source, so that each becomes one incident."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+
+from ti_watchdog.checks import Findings
+from ti_watchdog.deadlocks import metrics
+from ti_watchdog.deadlocks.explain import explain, occurred_at, report_id
+from ti_watchdog.deadlocks.ledger import Ledger
+from ti_watchdog.deadlocks.log_file import LogFile, Position
+from ti_watchdog.deadlocks.report import Report
+from ti_watchdog.deadlocks.server import Server, read_latest, read_log_table
+from ti_watchdog.incident import Json
+from ti_watchdog.metadb.database import MetadataDatabase
+from ti_watchdog.store.store import Store
+from ti_watchdog.timestamps import as_utc, iso, utc_now
+
+CHECK = "deadlocks"
+LEDGER = "ledger"
+FILE, TABLE, STATUS = metrics.SOURCES
+
+
+@dataclass
+class Capture:
+    database: MetadataDatabase
+    store: Store
+    server: Server
+    is_airflow_2: bool | None
+    before_start: bool
+    """What the first poll finds happened before we started, and must page nobody."""
+    lock_waits: list[Json]
+    captured: int = 0
+    status_seconds: float = 0.0
+    findings: Findings = field(default_factory=Findings)
+
+    def __post_init__(self) -> None:
+        self._saved = self.store.recall(CHECK, LEDGER)
+        self.ledger = Ledger(**self._saved or {})
+
+    def take_findings(self) -> Findings:
+        findings, self.findings = self.findings, Findings()
+        if (ledger := asdict(self.ledger)) != self._saved:
+            findings.remember[LEDGER] = self._saved = ledger
+        return findings
+
+    def from_status(self) -> None:
+        with self.database.snapshot(airflow_schema=False) as snapshot:
+            started = time.monotonic()
+            report = read_latest(snapshot)
+            self.status_seconds = time.monotonic() - started
+        if report is None or report_id(report) == self.ledger.status_id:
+            return
+        self.ledger.status_id = report_id(report)
+        if self._add(report, STATUS) and (moment := occurred_at(report, self.server.zone)):
+            self.ledger.expect_headings(moment)
+
+    def from_log_table(self) -> None:
+        """Call after `from_status`: what is logged by `server.now` was offered there first."""
+        after = as_utc(self.ledger.log_table_read_until) or self.server.now
+        self._add_logged(read_log_table(self.database, after, self.server.now), TABLE)
+
+    def pass_log_table(self) -> None:
+        self.ledger.log_table_read_until = iso(self.server.now)
+
+    def from_log_file(self, log_file: LogFile) -> Iterator[Findings]:
+        if self.ledger.log_file_position is None:
+            # A file that appears later is read from its start.
+            self.ledger.log_file_position = list(Position())
+            self.ledger.log_file_position = list(log_file.end())
+        while True:
+            batch = log_file.read(Position(*self.ledger.log_file_position))
+            self._add_logged(batch.reports, FILE)
+            self.ledger.log_file_position = list(batch.position)
+            if not batch.has_more:
+                return
+            yield self.take_findings()
+
+    def _add_logged(self, reports: list[Report], source: str) -> None:
+        # Of several in one second, the status text showed the last.
+        fresh = [report for report in reversed(reports) if not self._was_in_status(report)]
+        for report in reversed(fresh):
+            self._add(report, source)
+
+    def _was_in_status(self, report: Report) -> bool:
+        if not report.is_headings_only:
+            return report_id(report) == self.ledger.status_id
+        moment = occurred_at(report, self.server.zone)
+        return moment is not None and self.ledger.claim_headings(moment)
+
+    def _add(self, report: Report, source: str) -> bool:
+        """False if the deadlock is known already."""
+        identity = report_id(report)
+        if (
+            identity in self.ledger.recent_ids
+            or any(identity == incident.id for incident in self.findings.incidents[-200:])
+            or self.store.get(identity)
+        ):
+            return False
+        self.captured += 1
+        self.ledger.captured()
+        schemas = {lock.schema for lock in report.locks} - {None}
+        if schemas and not any(map(self.server.is_airflow_schema, schemas)):
+            self.ledger.note_elsewhere(identity)
+            self.findings.counts[metrics.OTHER_SCHEMAS, ()] += not self.before_start
+            return True
+        incident = explain(report, utc_now(), source, self.server.zone, self.is_airflow_2)
+        context = {"before_start": self.before_start, "lock_waits": self.lock_waits}
+        self.findings.incidents.append(replace(incident, evidence=incident.evidence | context))
+        labels = (incident.evidence["table"] or "unknown", incident.evidence["signature"])
+        # Adding 0 creates the series, so that the next such deadlock shows as an increase.
+        self.findings.counts[metrics.REPORTS, labels] += not self.before_start
+        return True

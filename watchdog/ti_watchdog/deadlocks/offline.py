@@ -1,0 +1,22 @@
+"""Explains the deadlocks in a text, with no database at hand."""
+
+from ti_watchdog.deadlocks.explain import explain, occurred_at, report_id
+from ti_watchdog.deadlocks.parser import parse_reports
+from ti_watchdog.deadlocks.report import Report
+from ti_watchdog.deadlocks.text import pasted_lines
+from ti_watchdog.incident import Incident
+from ti_watchdog.timestamps import utc_now
+
+
+def explain_text(text: str) -> list[Incident]:
+    """One incident for each deadlock, from the fullest of its reports."""
+    reports: dict[str, Report] = {}
+    for report in parse_reports(pasted_lines(text)):
+        identity = report_id(report)
+        reports[identity] = max(reports.get(identity, report), report, key=_fullness)
+    now = utc_now()
+    return [explain(each, occurred_at(each, None) or now, "text") for each in reports.values()]
+
+
+def _fullness(report: Report) -> tuple[bool, bool, int]:
+    return report.victim is not None, report.occurred_at is not None, len(report.locks)
