@@ -1,16 +1,151 @@
 """Settings of what the daemon serves, writes and sends."""
 
-from ti_watchdog.config.base import Address, ListenAddress, Section
+import re
+from datetime import timedelta
+from typing import Annotated, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    NonNegativeInt,
+    PlainSerializer,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
+
+from ti_watchdog.config.base import Address, FilePath, ListenAddress, PositiveDuration, Section
+from ti_watchdog.incident import Kind
+
+MIB = 1024 * 1024
+
+
+def is_web_address(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        return (
+            re.fullmatch(r"https?://[!-~]+", text) is not None
+            and bool(parts.hostname)
+            and parts.port != 0
+        )
+    except ValueError:
+        return False
+
+
+def is_token(text: str) -> bool:
+    return re.fullmatch(r"[!-~]+", text) is not None
+
+
+def _web_address(value: SecretStr) -> SecretStr:
+    if not is_web_address(value.get_secret_value()):
+        raise ValueError("expected an http:// or https:// address")
+    return value
+
+
+def _token(value: SecretStr) -> SecretStr:
+    if not is_token(value.get_secret_value()):
+        raise ValueError("expected ASCII letters, digits and punctuation, without spaces")
+    return value
+
+
+def _size(value: ByteSize) -> ByteSize:
+    if value < 1024:
+        raise ValueError("expected a size of at least 1KiB, such as 100MiB")
+    return value
+
+
+def _text(value: object) -> object:
+    return str(value) if type(value) is int else value
+
+
+def _words(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+SecretUrl = Annotated[SecretStr, AfterValidator(_web_address)]
+Token = Annotated[SecretStr, BeforeValidator(_text), AfterValidator(_token)]
+Size = Annotated[
+    ByteSize,
+    AfterValidator(_size),
+    PlainSerializer(lambda size: f"{size // MIB}MiB" if size % MIB == 0 else int(size)),
+]
 
 
 class HttpSettings(Section):
     listen: ListenAddress = Address("127.0.0.1", 9742)
     """Where to serve metrics, probes, pages and the API (--listen)."""
+    token: Token | None = None
+    """Opens the pages and the API, as a bearer token or as a browser's password. Without one they
+    are served only while listen is a loopback address. Metrics and probes never need it."""
+    token_file: FilePath | None = None
+    """A file that holds the token. Read at each request, so the token can rotate."""
+    external_url: str | None = None
+    """Where people reach the pages, for links in webhook messages."""
+
+    @field_validator("external_url")
+    @classmethod
+    def _is_web_address(cls, value: str | None) -> str | None:
+        if value is not None and (not is_web_address(value) or re.search(r"[@?#<>|]", value)):
+            raise ValueError("expected an http:// or https:// address without credentials")
+        return value and value.rstrip("/")
+
+    @model_validator(mode="after")
+    def _has_one_token(self) -> Self:
+        if self.token and self.token_file:
+            raise ValueError("set token or token_file, not both")
+        return self
+
+
+class FileSettings(Section):
+    """A JSON Lines file with every change of every incident."""
+
+    path: FilePath | None = None
+    max_size: Size = ByteSize(100 * MIB)
+    """The size at which the file is renamed to PATH.1."""
+    backups: NonNegativeInt = 5
+    """How many renamed files are kept."""
+
+
+class EndpointSettings(Section):
+    url: SecretUrl | None = None
+    url_file: FilePath | None = None
+    """A file that holds the URL. Read for each message."""
+    kinds: Annotated[tuple[Kind, ...], BeforeValidator(_words)] = tuple(Kind)
+    """The kinds of incident to send. In the environment, separate with commas."""
+    timeout: PositiveDuration = timedelta(seconds=10)
+
+    @model_validator(mode="after")
+    def _has_one_url(self) -> Self:
+        if self.url and self.url_file:
+            raise ValueError("set url or url_file, not both")
+        return self
+
+
+class WebhookSettings(EndpointSettings):
+    """POSTs JSON: one message for the like incidents of a run, a cause or a signature."""
+
+    token: Token | None = None
+    """Sent as a bearer token."""
+
+
+class SlackSettings(EndpointSettings):
+    """A Slack incoming webhook. It gets confirmed incidents only."""
 
 
 class ExportSettings(Section):
     """Where incidents go besides stdout."""
 
+    file: FileSettings = FileSettings()
+    webhook: WebhookSettings = WebhookSettings()
+    slack: SlackSettings = SlackSettings()
+
 
 class RetentionSettings(Section):
-    """How long resolved incidents are kept."""
+    """How long resolved incidents are kept. Open and acknowledged ones are never dropped."""
+
+    max_age: PositiveDuration = timedelta(days=90)
+    """Counted from an incident's last change."""
+    max_size: Size = ByteSize(500 * MIB)
+    """Past this size of the state file, the oldest resolved incidents go first."""

@@ -52,7 +52,9 @@ class Capture:
         if report is None or report_id(report) == self.ledger.status_id:
             return
         self.ledger.status_id = report_id(report)
-        if self._add(report, STATUS) and (moment := occurred_at(report, self.server.zone)):
+        moment = occurred_at(report, self.server.zone)
+        # With no state, the log is read from now on, and so this report's headings never are.
+        if self._add(report, STATUS) and moment and self.ledger.log_table_read_until:
             self.ledger.expect_headings(moment)
 
     def from_log_table(self) -> None:

@@ -138,7 +138,7 @@ class LockWaits:
             for waiter, (blocker, is_guess) in zip(waiters, blockers, strict=True)
         ]
 
-    def _if_permitted(self, sql: str, **parameters: object) -> Sequence[Row[Any]]:
+    def _if_permitted(self, sql: str, **parameters: object) -> Sequence[Any]:
         """Detail is a bonus: `doctor` says which grant would give it."""
         try:
             with self._database.snapshot(airflow_schema=False) as snapshot:

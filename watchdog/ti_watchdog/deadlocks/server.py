@@ -24,10 +24,10 @@ WHERE name IN ('lock_deadlocks', 'lock_timeouts', 'lock_row_lock_current_waits')
 """
 STATUS = "SHOW ENGINE INNODB STATUS"
 LOG_PAGE_ROWS = 4000
-LOG_PAGE = f"""
+LOG_PAGE = """
 SELECT logged, data FROM performance_schema.error_log
 WHERE logged > :after AND error_code IN ('MY-012468', 'MY-012469')
-ORDER BY logged LIMIT {LOG_PAGE_ROWS}
+ORDER BY logged LIMIT :rows
 """
 NOTES_VERBOSITY = 3
 
@@ -108,7 +108,7 @@ def read_log_table(database: MetadataDatabase, after: datetime, until: datetime)
     reports: list[Report] = []
     while True:
         with database.snapshot(airflow_schema=False) as snapshot:
-            rows = snapshot.rows(LOG_PAGE, after=after)
+            rows = snapshot.rows(LOG_PAGE, after=after, rows=LOG_PAGE_ROWS)
         # The page may begin with the rest of a report that was read before.
         messages = dropwhile(lambda row: not LOG_TITLE.match(row[1]), rows)
         lines = (line for logged, data in messages for line in _as_logged(logged, data))

@@ -2,17 +2,26 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from structlog.typing import FilteringBoundLogger
 
-from ti_watchdog.errors import StateError
+from ti_watchdog.errors import StateError, WatchdogError
 from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.store.outbox import Change
+from ti_watchdog.store.store import Store
 
 BATCH_SIZE = 200
 IDLE_SECONDS = 1.0
 LONGEST_BACKOFF_SECONDS = 60.0
+
+
+class DeliveryError(WatchdogError):
+    """A sink could not take a change. The message holds no URL, which may be a secret."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
 
 
 class Sink(Protocol):
@@ -25,8 +34,20 @@ class Sink(Protocol):
         """Called when the daemon stops."""
 
 
+@runtime_checkable
+class GatheringSink(Protocol):
+    """Joins many changes into one message, and so reads the queue at a pace of its own."""
+
+    name: str
+
+    def drain(self, store: Store, is_last_round: bool) -> None:
+        """Send what is ready and mark it delivered, or raise. Called about once a second."""
+
+
 class Courier:
-    def __init__(self, sink: Sink, state: StateDirectory, log: FilteringBoundLogger) -> None:
+    def __init__(
+        self, sink: Sink | GatheringSink, state: StateDirectory, log: FilteringBoundLogger
+    ) -> None:
         self._sink = sink
         self._state = state
         self._log = log
@@ -43,30 +64,42 @@ class Courier:
         self._news.set()
 
     def _run(self) -> None:
-        backoff = IDLE_SECONDS
+        backoff = 0.0
         while True:
             is_last_round = self._stopping.is_set()
             self._news.clear()
             try:
-                self._deliver_pending()
-                if is_last_round:
-                    self._sink.flush()
-                backoff = IDLE_SECONDS
+                self._deliver_pending(is_last_round)
+                if backoff:
+                    self._log.info("delivery_recovered", sink=self._sink.name)
+                backoff = 0.0
             except StateError:
                 pass  # The checks report it.
             except Exception as error:
-                self._log.error("delivery_failed", sink=self._sink.name, error=type(error).__name__)
+                asked_for = error.retry_after if isinstance(error, DeliveryError) else None
+                backoff = min(max(asked_for or backoff * 2, IDLE_SECONDS), LONGEST_BACKOFF_SECONDS)
+                self._log.error(
+                    "delivery_failed",
+                    sink=self._sink.name,
+                    error=str(error) if isinstance(error, DeliveryError) else type(error).__name__,
+                    retry_in_seconds=backoff,
+                )
                 self._stopping.wait(backoff)
-                backoff = min(backoff * 2, LONGEST_BACKOFF_SECONDS)
+                self._news.set()
             if is_last_round:
                 return
             self._news.wait(IDLE_SECONDS)
 
-    def _deliver_pending(self) -> None:
-        outbox = self._state.store().outbox
+    def _deliver_pending(self, is_last_round: bool) -> None:
+        store = self._state.store()
+        if isinstance(self._sink, GatheringSink):
+            self._sink.drain(store, is_last_round)
+            return
         while True:
-            changes = outbox.pending(self._sink.name, BATCH_SIZE)
+            changes = store.outbox.pending(self._sink.name, BATCH_SIZE)
             self._sink.deliver(changes)
             if not changes:
-                return
-            outbox.mark_delivered(self._sink.name, changes[-1].seq)
+                break
+            store.outbox.mark_delivered(self._sink.name, changes[-1].seq)
+        if is_last_round:
+            self._sink.flush()

@@ -1,8 +1,44 @@
-"""The sinks that the settings ask for besides stdout."""
+"""The sinks that the settings ask for besides stdout, and how far behind each is."""
 
+from collections.abc import Mapping
+
+from ti_watchdog.checks import Labels, Metric
 from ti_watchdog.config.settings import Settings
-from ti_watchdog.outputs.delivery import Sink
+from ti_watchdog.outputs.delivery import GatheringSink, Sink
+from ti_watchdog.outputs.endpoint import Endpoint
+from ti_watchdog.outputs.log_file import RotatedFile
+from ti_watchdog.outputs.messages import generic_message, slack_message
+from ti_watchdog.outputs.webhook import Webhook
+from ti_watchdog.store.store import Store
+
+UNDELIVERED = Metric(
+    "undelivered_changes", "gauge", "Changes of incidents that a sink has not taken yet.", ("sink",)
+)
+METRICS = (UNDELIVERED,)
+# Numbers are given out without gaps, so this needs no count of a long queue.
+BEHIND = """
+SELECT sink, COALESCE(MAX(0, (SELECT MAX(seq) FROM changes)
+                             - MAX(seq, (SELECT MIN(seq) FROM changes) - 1)), 0)
+FROM cursors
+"""
 
 
-def export_sinks(settings: Settings) -> list[Sink]:
-    return []
+def export_sinks(settings: Settings) -> list[Sink | GatheringSink]:
+    file, webhook, slack = settings.export.file, settings.export.webhook, settings.export.slack
+    base_url = settings.http.external_url
+    sinks: list[Sink | GatheringSink] = []
+    if file.path:
+        sinks.append(RotatedFile(file.path, file.max_size, file.backups))
+    if webhook.url or webhook.url_file:
+        endpoint = Endpoint(webhook, webhook.token)
+        sinks.append(Webhook("webhook", endpoint, generic_message, webhook.kinds, base_url))
+    if slack.url or slack.url_file:
+        endpoint = Endpoint(slack)
+        sinks.append(
+            Webhook("slack", endpoint, slack_message, slack.kinds, base_url, confirmed_only=True)
+        )
+    return sinks
+
+
+def from_store(store: Store) -> dict[Metric, Mapping[Labels, float]]:
+    return {UNDELIVERED: {(sink,): behind for sink, behind in store.file.query(BEHIND)}}

@@ -1,0 +1,311 @@
+"""Real deadlocks on real servers, seen through each source."""
+
+import contextlib
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import sqlalchemy as sa
+
+from tests.deadlocks.collisions import SECRET, THE_ROW, Collider, add_overdue_deferred_task
+from tests.support.servers import execute, start_server
+from ti_watchdog.deadlocks import server as server_module
+from ti_watchdog.errors import UnpermittedError, UnsupportedError
+from ti_watchdog.timestamps import as_utc, utc_now
+
+MARIADB = pytest.param("mariadb-10.11", marks=pytest.mark.system)
+MYSQL = ("mysql-8.0", "mysql-8.4", "mysql-9")
+PRINT_ALL = {"innodb_print_all_deadlocks": "ON"}
+WITH_NOTES = {**PRINT_ALL, "log_error_verbosity": 3}
+UPSTREAM = "trigger_cleanup_vs_timeout_sweep"
+UNCAPTURED = "uncaptured_deadlocks_total"
+REPORTS = "deadlock_reports_total"
+EVENT = (
+    "UPDATE task_instance SET state='scheduled', trigger_id=NULL, "
+    f"""next_kwargs='{{\\"token\\": \\"{SECRET}\\"}}' WHERE task_instance.id = '{"a" * 32}'"""
+)
+
+
+def storm(collider, count):
+    for _ in range(count):
+        collider.upstream_deadlock()
+
+
+@pytest.mark.parametrize("flavor", [*MYSQL, MARIADB])
+def test_the_upstream_deadlock_is_explained(airflow, watch, flavor):
+    """The trigger clean-up and the time-out sweep collide, and the incident says just that."""
+    db, collider = airflow(flavor)
+    watcher = watch(db)
+    counted_before = watcher.gauge("innodb_deadlocks_total")
+    victim = collider.upstream_deadlock()
+
+    (incident,) = watcher.poll()
+    evidence = incident.evidence
+    sides = {side["component"]: side for side in evidence["transactions"]}
+    assert (incident.kind, incident.status, incident.group) == ("deadlock", "resolved", UPSTREAM)
+    assert (incident.dag_id, incident.run_id, incident.task_id) == ("etl", "nightly", "wait")
+    assert incident.map_index == -1
+    assert evidence["transactions"][evidence["victim"] - 1]["component"] == victim
+    assert abs(as_utc(evidence["occurred_at"]) - utc_now()) < timedelta(minutes=1)
+    assert (evidence["parsed"], evidence["before_start"]) == ("complete", False)
+    assert {
+        component: (
+            side["operation"],
+            side["thread_id"],
+            side["holds"][0]["index"],
+            side["waits_for"]["index"],
+        )
+        for component, side in sides.items()
+    } == {
+        "triggerer": ("clean_unused", collider.triggerer.thread_id(), "ti_trigger_id", "PRIMARY"),
+        "scheduler": (
+            "check_trigger_timeouts",
+            collider.scheduler.thread_id(),
+            "PRIMARY",
+            "ti_trigger_id",
+        ),
+    }
+    assert sides["scheduler"]["waits_for"]["rows"][0]["trigger_id"] == 7
+    assert "next_kwargs=? WHERE task_instance.state = 'deferred'" in sides["scheduler"]["statement"]
+    assert watcher.gauge("innodb_deadlocks_total") == counted_before + 1
+    assert watcher.store.counters()[REPORTS] == {("task_instance", UPSTREAM): 1}
+
+    watcher.restart()
+    assert watcher.poll() == watcher.poll() == []
+    assert (watcher.total(REPORTS), watcher.total(UNCAPTURED)) == (1, 0)
+    kept = watcher.everything_kept()
+    assert SECRET.encode() not in kept
+    assert SECRET.encode().hex()[:12].encode() not in kept
+
+
+@pytest.mark.parametrize("release", ["2.7.3", "2.11.2", "3.0.6", "3.4.1"])
+def test_the_locked_task_is_decoded_in_each_key_layout(airflow, watch, release):
+    db, collider = airflow(release=release)
+    watcher = watch(db)
+    collider.upstream_deadlock()
+    (incident,) = watcher.poll()
+    assert (incident.group, incident.dag_id, incident.task_id) == (UPSTREAM, "etl", "wait")
+    assert (incident.run_id, incident.map_index) == ("nightly", -1)
+
+
+def test_a_triggers_event_against_the_cleanup(airflow, watch):
+    db, collider = airflow()
+    watcher = watch(db)
+    collider.upstream_deadlock(rival=EVENT)
+    assert [incident.group for incident in watcher.poll()] == ["trigger_cleanup_vs_trigger_event"]
+
+
+def test_bytes_that_are_no_text_and_a_cut_statement_do_not_blind_the_check(airflow, watch):
+    db, collider = airflow()
+    watcher = watch(db)
+    rival = (
+        b"UPDATE task_instance SET trigger_id=NULL, executor_config=_binary'\x80\xff\x95', "
+        + f"external_executor_id='{SECRET}{'é😀' * 900}' WHERE id = '{'a' * 32}'".encode()
+    )
+    collider.upstream_deadlock(rival=rival)
+    (incident,) = watcher.poll()
+    assert len(incident.evidence["transactions"]) == 2
+    assert SECRET.encode() not in watcher.everything_kept()
+
+
+@pytest.mark.parametrize("flavor", ["mysql-8.0", MARIADB])
+def test_a_cycle_of_three(airflow, watch, flavor):
+    db, collider = airflow(flavor)
+    watcher = watch(db)
+    row = "dag_id = 'etl' AND run_id = 'nightly' AND map_index = -1 AND task_id = 'done_{}'"
+    collider.ring([f"UPDATE task_instance SET pid = 1 WHERE {row.format(n)}" for n in range(3)])
+    (incident,) = watcher.poll()
+    blockers = [side["blocked_by"] for side in incident.evidence["transactions"]]
+    assert blockers in ([2, 3, 1], [3, 1, 2])
+
+
+def test_a_deadlock_from_before_start_up_is_kept_and_not_counted(airflow, watch):
+    db, collider = airflow()
+    collider.upstream_deadlock()
+    watcher = watch(db)
+    assert [incident.evidence["before_start"] for incident in watcher.incidents()] == [True]
+    assert watcher.total(REPORTS) == 0
+
+
+def test_the_status_text_alone_counts_what_it_misses(airflow, watch):
+    db, collider = airflow()
+    watcher = watch(db)
+    for _ in range(2):
+        storm(collider, 5)
+        assert len(watcher.poll()) == 1
+    watcher.poll()
+    watcher.poll()
+    assert (watcher.total(REPORTS), watcher.total(UNCAPTURED)) == (2, 8)
+
+
+@pytest.mark.parametrize("flavor", MYSQL)
+def test_the_log_table_gives_one_incident_for_each_deadlock(airflow, watch, flavor, monkeypatch):
+    """The last is also in the status text. Small pages make reports straddle them."""
+    monkeypatch.setattr(server_module, "LOG_PAGE_ROWS", 30)
+    db, collider = airflow(flavor, **WITH_NOTES)
+    watcher = watch(db)
+    for count in (1, 20, 2):
+        storm(collider, count)
+        groups = sorted(incident.group for incident in watcher.poll())
+        assert groups == [*["no_detail"] * (count - 1), UPSTREAM]
+    watcher.restart()
+    assert watcher.poll() == []
+    assert (watcher.total(REPORTS), watcher.total(UNCAPTURED)) == (23, 0)
+    assert watcher.readings["deadlock_source_up"][("error_log_table",)]
+
+
+@pytest.mark.parametrize(
+    ("flavor", "variables"),
+    [
+        *((flavor, WITH_NOTES) for flavor in MYSQL),
+        ("mysql-8.0", PRINT_ALL),
+        pytest.param("mariadb-10.11", PRINT_ALL, marks=pytest.mark.system),
+    ],
+)
+def test_the_log_file_explains_every_deadlock_once(airflow, watch, flavor, variables):
+    db, collider = airflow(flavor, **variables)
+    watcher, other_copy = (watch(db, error_log=db.server.error_log), watch(db))
+    storm(collider, 120)
+    found = watcher.poll() + watcher.poll()
+    assert [incident.group for incident in found] == [UPSTREAM] * 120
+    (latest,) = (each for each in other_copy.poll() if each.group == UPSTREAM)
+    assert latest.id in {incident.id for incident in found}
+
+    storm(collider, 3)
+    watcher.restart()
+    assert len(watcher.poll() + watcher.poll()) == 3
+    assert (watcher.total(REPORTS), watcher.total(UNCAPTURED)) == (120, 0)
+    assert SECRET.encode() not in watcher.everything_kept()
+
+
+def test_the_servers_own_rotation_loses_nothing(airflow, watch):
+    db, collider = airflow(**WITH_NOTES)
+    log = db.server.error_log
+    watcher = watch(db, error_log=log)
+    storm(collider, 3)
+    log.rename(log.with_name("error.log.1"))
+    storm(collider, 3)
+    db.server.administer("FLUSH ERROR LOGS")
+    storm(collider, 3)
+    assert [incident.group for incident in watcher.poll()] == [UPSTREAM] * 9
+
+
+def test_a_missing_log_file_is_reported_once_and_the_status_text_goes_on(airflow, watch, tmp_path):
+    db, collider = airflow(**PRINT_ALL)
+    watcher = watch(db, error_log=tmp_path / "absent.log")
+    collider.upstream_deadlock()
+    assert len(watcher.poll()) == 1
+    ((event, fields),) = watcher.events
+    assert (event, fields["source"]) == ("deadlock_source_failing", "error_log_file")
+    assert "absent.log: No such file" in fields["error"]
+    assert not watcher.readings["deadlock_source_up"][("error_log_file",)]
+
+
+def test_a_storm_is_followed_between_polls(airflow, watch):
+    """Each deadlock is made once the one before is stored, all within a single poll."""
+    db, collider = airflow()
+    watcher = watch(db, storm_interval="10ms")
+    storm(collider, 2)
+    batches = watcher.check.poll(watcher.store)
+    for expected in range(1, 6):
+        while len(watcher.incidents()) < expected:
+            watcher.store.commit("deadlocks", next(batches))
+        collider.upstream_deadlock()
+    assert [incident.group for incident in watcher.incidents()] == [UPSTREAM] * 5
+
+
+def test_another_schemas_deadlocks_are_counted_and_not_kept(airflow, watch):
+    db, _ = airflow(**WITH_NOTES)
+    neighbour, collider = airflow()
+    watcher = watch(db, error_log=db.server.error_log)
+    storm(collider, 4)
+    assert watcher.poll() == watcher.poll() == []
+    assert watcher.total("other_schema_deadlocks_total") == 4
+    assert watcher.total(UNCAPTURED) == 0
+    assert b"UPDATE" not in watcher.everything_kept()
+    assert neighbour.name.encode() not in watcher.everything_kept()
+
+
+def test_without_process_the_check_names_the_grant_and_recovers(airflow, watch):
+    db, collider = airflow()
+    db.server.administer(f"REVOKE PROCESS ON *.* FROM {db.reader}")
+    watcher = watch(db, first_poll=False)
+    with pytest.raises(UnpermittedError, match="GRANT PROCESS") as refusal:
+        watcher.poll()
+    db.server.administer(str(refusal.value).partition(": ")[2])
+    watcher.poll()
+    collider.upstream_deadlock()
+    assert len(watcher.poll()) == 1
+
+
+def test_select_and_process_are_enough(airflow, watch):
+    db, collider = airflow(**WITH_NOTES)
+    db.server.administer(f"REVOKE SELECT ON performance_schema.* FROM {db.reader}")
+    watcher = watch(db)
+    storm(collider, 3)
+    assert len(watcher.poll() + watcher.poll()) == 1
+    assert watcher.total(UNCAPTURED) == 2
+    assert not watcher.readings["deadlock_source_up"][("error_log_table",)]
+
+
+def test_with_the_servers_counter_off_deadlocks_are_still_seen(airflow, watch, stack):
+    db, collider = airflow()
+    db.server.administer("SET GLOBAL innodb_monitor_disable = 'lock_deadlocks'")
+    stack.callback(db.server.administer, "SET GLOBAL innodb_monitor_enable = 'lock_deadlocks'")
+    watcher = watch(db)
+    collider.upstream_deadlock()
+    assert len(watcher.poll()) == 1
+    assert watcher.readings["innodb_deadlocks_total"] == {}
+
+
+@pytest.mark.parametrize("flavor", ["mysql-8.0", MARIADB])
+def test_a_server_in_another_time_zone_that_restarts(watch, monkeypatch, flavor):
+    """Times come out in UTC, and a count that returns to where it was hides no deadlock."""
+    monkeypatch.setenv("TZ", "IST-5:30")
+    with start_server(flavor) as server:
+        db = server.create_database()
+        add_overdue_deferred_task(db)
+        watcher = watch(db, long_lock_wait="0s")
+        for restart in (server.restart, lambda: None):
+            with Collider(db) as collider:
+                collider.upstream_deadlock()
+                collider.run(collider.worker, f"UPDATE task_instance SET pid = 5 WHERE {THE_ROW}")
+                waiting = collider.start_blocked(collider.scheduler, EVENT)
+                time.sleep(1.1)
+                (incident,) = watcher.poll()
+                collider.worker.rollback()
+                waiting.result()
+            assert abs(as_utc(incident.evidence["occurred_at"]) - utc_now()) < timedelta(minutes=1)
+            assert 1 <= watcher.gauge("oldest_lock_wait_seconds") < 60
+            restart()
+
+
+def test_postgresql_gives_its_count(database, watch):
+    db = database("postgresql")
+    execute(db.engine, ["CREATE TABLE pair AS SELECT generate_series(0, 1) AS id"])
+    watcher = watch(db)
+    assert watcher.gauge("postgresql_deadlocks_total") == 0
+    both_hold = threading.Barrier(2)
+
+    def lock_both(first):
+        with db.engine.connect() as connection:
+            connection.exec_driver_sql("SET deadlock_timeout = '50ms'")
+            connection.exec_driver_sql(f"DELETE FROM pair WHERE id = {first}")
+            both_hold.wait()
+            with contextlib.suppress(sa.exc.OperationalError):
+                connection.exec_driver_sql(f"DELETE FROM pair WHERE id = {1 - first}")
+            connection.invalidate()  # A session reports its statistics as it ends.
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lock_both, (0, 1)))
+    deadline = time.monotonic() + 20
+    while not watcher.gauge("postgresql_deadlocks_total") and time.monotonic() < deadline:
+        assert watcher.poll() == []
+    assert watcher.gauge("postgresql_deadlocks_total") == 1
+
+
+def test_sqlite_is_unsupported(database, watch):
+    with pytest.raises(UnsupportedError):
+        watch(database("sqlite"))

@@ -1,0 +1,229 @@
+"""`ti-watchdog incidents`"""
+
+import contextlib
+import functools
+import getpass
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TextIO
+
+import click
+
+from ti_watchdog.cli.options import config_option, state_dir_option
+from ti_watchdog.config.load import load_settings
+from ti_watchdog.config.settings import Settings
+from ti_watchdog.incident import Incident, Json, Status
+from ti_watchdog.outputs.anonymize import Anonymizer
+from ti_watchdog.outputs.formats import write_csv, write_json, write_jsonl
+from ti_watchdog.outputs.html_report import write_html
+from ti_watchdog.outputs.markdown import write_markdown
+from ti_watchdog.outputs.plain import write_table, write_text
+from ti_watchdog.store import search
+from ti_watchdog.store.search import Filter
+from ti_watchdog.store.store import Store
+from ti_watchdog.timestamps import utc_now
+
+Command = Callable[..., None]
+
+TABLE_ROWS = 50
+WRITERS = {
+    "table": write_table,
+    "text": write_text,
+    "json": write_json,
+    "jsonl": write_jsonl,
+    "csv": write_csv,
+    "markdown": write_markdown,
+}
+FORMAT_OF_SUFFIX = {".json": "json", ".csv": "csv", ".html": "html", ".md": "markdown"}
+FILTERS = {
+    "since": ("WHEN", "Opened at or after this: an age such as 48h, or a date (UTC)."),
+    "until": ("WHEN", "Opened before this."),
+    "kind": ("KIND", "vanished, orphaned or deadlock. Separate several with commas."),
+    "status": ("STATUS", "open, acknowledged or resolved."),
+    "confidence": ("LEVEL", "confirmed or suspected."),
+    "dag": ("GLOB", "DAG ids that match."),
+    "run": ("RUN_ID", "Runs with this id."),
+    "group": ("GROUP", "One run's losses, one cause or one signature."),
+}
+
+
+def _with_store(function: Command) -> Command:
+    @config_option
+    @state_dir_option
+    @functools.wraps(function)
+    def wrapper(config_file: Path | None, state_dir: str | None, **options: Any) -> None:
+        settings = load_settings(config_file, {"state.dir": state_dir})
+        click.get_current_context().obj = settings
+        store = Store(settings.state.dir)
+        with contextlib.closing(store.file):
+            function(store, **options)
+
+    return wrapper
+
+
+def _with_filter(function: Command) -> Command:
+    @functools.wraps(function)
+    def wrapper(store: Store, **options: Any) -> None:
+        texts = {name: options.pop(name) for name in FILTERS}
+        function(store, Filter.parse(texts, utc_now()), **options)
+
+    command: Command = wrapper
+    for name, (metavar, text) in reversed(FILTERS.items()):
+        command = click.option(f"--{name}", metavar=metavar, help=text, multiple=True)(command)
+    return command
+
+
+def _format_option(*choices: str) -> Callable[[Command], Command]:
+    choice = click.Choice(choices)
+    return click.option("--format", "form", type=choice, default=choices[0], show_default=True)
+
+
+@click.group("incidents")
+def command() -> None:
+    """List, show, acknowledge and export stored incidents, also while the daemon runs."""
+
+
+@command.command("list")
+@_with_store
+@_with_filter
+@_format_option("table", "json", "jsonl", "csv")
+@click.option(
+    "--limit",
+    type=click.IntRange(1, 10_000),
+    help=f"Incidents on a page.  [default: {TABLE_ROWS} in a table, else all]",
+)
+@click.option("--cursor", metavar="CURSOR", help="Where the page before ended.")
+def list_(store: Store, wanted: Filter, form: str, limit: int | None, cursor: str | None) -> None:
+    """List incidents, newest first."""
+    if limit is None and form != "table":
+        WRITERS[form](search.every(store, wanted, cursor), sys.stdout)
+        return
+    page = search.page(store, wanted, limit or TABLE_ROWS, cursor)
+    if page.bodies or form != "table":
+        WRITERS[form](page.incidents(), sys.stdout)
+    else:
+        click.echo("No incidents." if wanted == Filter() else "No incidents match.")
+    if page.next_cursor:
+        total = search.count(store, wanted)
+        click.echo(f"{total:,} in all. Next page: --cursor {page.next_cursor}", err=True)
+
+
+@command.command("show")
+@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@_with_store
+@_format_option("text", "json", "markdown")
+def show(store: Store, ids: Sequence[str], form: str) -> None:
+    """Show incidents with their evidence and recovery steps. The start of an id is enough."""
+    WRITERS[form]([search.by_prefix(store, each) for each in ids], sys.stdout)
+
+
+@command.command("ack")
+@click.argument("ids", metavar="[ID]...", nargs=-1)
+@_with_store
+@_with_filter
+@click.option("--all", "everything", is_flag=True, help="Every open incident.")
+@click.option("--note", help="What was done about it.")
+@click.option("--by", metavar="NAME", help="Who dealt with it.  [default: the login name]")
+@_format_option("text", "json")
+def ack(
+    store: Store,
+    wanted: Filter,
+    ids: Sequence[str],
+    everything: bool,
+    note: str | None,
+    by: str | None,
+    form: str,
+) -> None:
+    """Mark incidents as dealt with, which ends their alerts: by id, or all that match filters."""
+    if bool(ids) == (everything or wanted != Filter()):
+        raise click.UsageError("give either ids, or filters or --all")
+    if not wanted.status:
+        wanted = replace(wanted, status=[Status.OPEN])
+    who = by or _login_name()
+    acknowledged = (
+        store.acknowledge(incident.id, who, note) or incident
+        for incident in _chosen(store, wanted, ids)
+    )
+    if form == "json":
+        write_json(acknowledged, sys.stdout)
+        return
+    incident = None
+    for incident in acknowledged:
+        click.echo(f"{incident.id} is {incident.status}.")
+    if incident is None:
+        click.echo("No open incident matches.")
+
+
+@command.command("export")
+@click.argument("ids", metavar="[ID]...", nargs=-1)
+@_with_store
+@_with_filter
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["jsonl", "json", "csv", "html", "markdown"]),
+    help="[default: by the output's suffix, else jsonl]",
+)
+@click.option("--output", "-o", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE")
+@click.option("--anonymize", is_flag=True, help="Replace DAG, task, run, host and user names.")
+def export(
+    store: Store,
+    wanted: Filter,
+    ids: Sequence[str],
+    form: str | None,
+    output: Path | None,
+    anonymize: bool,
+) -> None:
+    """Export incidents: all, those that match filters, or by id."""
+    if ids and wanted != Filter():
+        raise click.UsageError("give either ids or filters")
+    settings: Settings = click.get_current_context().obj
+    form = form or FORMAT_OF_SUFFIX.get(output.suffix.lower() if output else "", "jsonl")
+    incidents = _chosen(store, wanted, ids)
+    stored_graph = functools.lru_cache(maxsize=8)(store.graph)
+    names = Anonymizer()
+    if anonymize:
+        incidents = (names.incident(each, stored_graph(each.group or "")) for each in incidents)
+
+    def graph_of(group: str) -> Json | None:
+        return names.graph(stored_graph(group)) if anonymize else stored_graph(group)
+
+    with _opened(output) as out:
+        if form == "html":
+            ui_url = None if anonymize else settings.airflow.ui_url
+            write_html(incidents, out, graph_of=graph_of, ui_url=ui_url)
+        else:
+            WRITERS[form](incidents, out)
+
+
+def _chosen(store: Store, wanted: Filter, ids: Sequence[str]) -> Iterable[Incident]:
+    """An unknown id is an error before anything is done."""
+    return [search.by_prefix(store, each) for each in ids] if ids else search.every(store, wanted)
+
+
+@contextlib.contextmanager
+def _opened(path: Path | None) -> Iterator[TextIO]:
+    """A failed export leaves an earlier file of that name as it was."""
+    if path is None or str(path) == "-":
+        yield sys.stdout
+    elif path.is_symlink() or (path.exists() and not path.is_file()):
+        with path.open("w", encoding="utf-8") as out:
+            yield out
+    else:
+        partial = path.with_name(f"{path.name}.partial")
+        try:
+            with partial.open("w", encoding="utf-8") as out:
+                yield out
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _login_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user often has no name.
+        return f"uid {os.getuid()}"

@@ -1,0 +1,106 @@
+"""Gathers like changes, so that a mass loss or a storm is one message and not thousands."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ti_watchdog.incident import Confidence, Kind
+from ti_watchdog.store.backlog import Header
+from ti_watchdog.store.lifecycle import ChangeType
+
+# A check saves a large run's losses in several batches.
+QUIET_SECONDS = 1.5
+LONGEST_GATHERING_SECONDS = {Kind.VANISHED: 30.0, Kind.ORPHANED: 5.0, Kind.DEADLOCK: 5.0}
+# Between messages about one cause or signature. Lost rows never wait for this.
+PAUSE_SECONDS = 60.0
+STATES_REMEMBERED = 60_000
+
+
+class Topic(NamedTuple):
+    kind: str
+    group: str | None
+    occurrence: int
+    status: str
+    confidence: str
+
+
+@dataclass(slots=True)
+class Digest:
+    topic: Topic
+    change: str
+    first_seq: int
+    began_at: float
+    grew_at: float
+    outcome: str | None = None
+    seqs: dict[str, int] = field(default_factory=dict)
+    """The latest change of each incident."""
+
+    @property
+    def idempotency_key(self) -> str:
+        """From the facts alone, so that a retry and another copy of the daemon give the same."""
+        ids = sorted(self.seqs)
+        is_plain = (
+            self.change == ChangeType.OPENED and self.topic.confidence == Confidence.CONFIRMED
+        )
+        if is_plain and len(ids) == 1:
+            return ids[0]
+        facts = repr((ids, tuple(self.topic), self.outcome)).encode()
+        return f"{ids[0]}.{hashlib.sha256(facts).hexdigest()[:12]}"
+
+
+class Digests:
+    def __init__(self) -> None:
+        self.read_through = 0
+        self._gathering: dict[Topic, Digest] = {}
+        self._sent_at: dict[Topic, float] = {}
+        self._states: set[int] = set()
+
+    def __len__(self) -> int:
+        return len(self._gathering)
+
+    @property
+    def finished_through(self) -> int:
+        """No change up to this one is still being gathered."""
+        oldest = next(iter(self._gathering.values()), None)
+        return oldest.first_seq - 1 if oldest else self.read_through
+
+    def skip(self, header: Header) -> None:
+        self.read_through = header.seq
+
+    def add(self, header: Header, now: float) -> None:
+        self.read_through = header.seq
+        topic = Topic(
+            header.kind, header.group, header.occurrence, header.status, header.confidence
+        )
+        state = hash((header.id, topic, header.outcome))
+        if header.change == ChangeType.UPDATED and state in self._states:
+            return  # Only its evidence changed.
+        if len(self._states) >= STATES_REMEMBERED:
+            self._states.clear()
+        self._states.add(state)
+        digest = self._gathering.setdefault(
+            topic, Digest(topic, header.change, header.seq, now, now)
+        )
+        if digest.change == ChangeType.UPDATED:
+            digest.change = header.change  # A new loss must not pass for news of an old one.
+        digest.seqs[header.id], digest.outcome, digest.grew_at = header.seq, header.outcome, now
+
+    def take_ready(self, now: float, hurry: bool = False) -> Iterator[Digest]:
+        """Oldest first. Each is closed as it is handed out: later changes start another."""
+        waiting_groups = set()
+        for topic, digest in list(self._gathering.items()):
+            # A group's messages keep their order, so that "resolved" never overtakes "opened".
+            if topic[:2] in waiting_groups or not (hurry or self._is_ready(digest, now)):
+                waiting_groups.add(topic[:2])
+                continue
+            del self._gathering[topic]
+            if topic.kind != Kind.VANISHED:
+                self._sent_at[topic] = now
+            yield digest
+
+    def _is_ready(self, digest: Digest, now: float) -> bool:
+        if now < self._sent_at.get(digest.topic, -PAUSE_SECONDS) + PAUSE_SECONDS:
+            return False
+        longest = LONGEST_GATHERING_SECONDS[Kind(digest.topic.kind)]
+        return now - digest.grew_at >= QUIET_SECONDS or now - digest.began_at >= longest

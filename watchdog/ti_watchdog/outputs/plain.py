@@ -1,0 +1,55 @@
+"""Incidents for a terminal. Lines are not wrapped, so that commands can be copied."""
+
+from collections.abc import Iterable, Iterator
+from typing import TextIO
+
+from rich.cells import cell_len
+
+from ti_watchdog.incident import Confidence, Incident
+from ti_watchdog.outputs import wording
+from ti_watchdog.outputs.sections import sections
+from ti_watchdog.terminal import printable
+
+TABLE_HEADER = ("ID", "OPENED (UTC)", "KIND", "STATUS", "WHAT", "RUN", "DETAIL")
+
+
+def write_text(incidents: Iterable[Incident], out: TextIO) -> None:
+    for place, incident in enumerate(incidents):
+        out.write("\n\n" if place else "")
+        out.writelines(f"{printable(line)}\n" for line in _lines(incident))
+
+
+def write_table(incidents: Iterable[Incident], out: TextIO) -> None:
+    rows = [TABLE_HEADER, *(tuple(map(printable, _row(incident))) for incident in incidents)]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (
+            cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)
+        )
+        out.write("  ".join(cells).rstrip() + "\n")
+
+
+def _row(incident: Incident) -> tuple[str, ...]:
+    doubt = " (suspected)" if incident.confidence is Confidence.SUSPECTED else ""
+    return (
+        incident.id,
+        wording.moment(incident.opened_at or incident.detected_at),
+        incident.kind.partition("_")[0],
+        incident.status + doubt,
+        wording.subject(incident),
+        incident.run_id or "-",
+        incident.outcome or incident.cause or incident.group or "-",
+    )
+
+
+def _lines(incident: Incident) -> Iterator[str]:
+    yield f"{wording.KINDS[incident.kind]} {incident.id} ({incident.status}, {incident.confidence})"
+    yield incident.summary
+    for section in sections(incident):
+        yield ""
+        if section.title:
+            yield section.title
+        width = max((len(label) for label, _ in section.facts), default=0)
+        yield from (f"  {label:{width}}  {value}" for label, value in section.facts)
+        yield from (f"  {paragraph}" for paragraph in section.paragraphs)
+        yield from (f"    {line}" for line in section.code)

@@ -1,0 +1,41 @@
+"""Reads the delivery queue for sinks that gather changes, without holding their bodies."""
+
+import json
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ti_watchdog.incident import Incident
+from ti_watchdog.store.file import StateFile
+
+HEADERS = """
+SELECT seq, change, incident_id, json_extract(
+    body, '$.kind', '$.group', '$.occurrence', '$.status', '$.confidence', '$.outcome',
+    '$.evidence.before_start')
+FROM changes WHERE seq > MAX(?, (SELECT seq FROM cursors WHERE sink = ?)) ORDER BY seq LIMIT 1000
+"""
+BODY = "SELECT body FROM changes WHERE seq = ?"
+
+
+class Header(NamedTuple):
+    seq: int
+    change: str
+    id: str
+    kind: str
+    group: str | None
+    occurrence: int
+    status: str
+    confidence: str
+    outcome: str | None
+    before_start: bool | None
+
+
+def headers(file: StateFile, sink: str, after_seq: int) -> list[Header]:
+    rows = file.query(HEADERS, (after_seq, sink))
+    return [Header(seq, change, key, *json.loads(fields)) for seq, change, key, fields in rows]
+
+
+def incidents_at(file: StateFile, seqs: Iterable[int]) -> list[Incident]:
+    """Each incident as it was just after that change."""
+    return [
+        Incident.from_json(json.loads(body)) for seq in seqs for (body,) in file.query(BODY, (seq,))
+    ]

@@ -1,0 +1,168 @@
+"""Finds stored incidents for the pages, the API and the command line, a page at a time."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple, Self
+
+from ti_watchdog.errors import WatchdogError
+from ti_watchdog.incident import Confidence, Incident, Kind, Status
+from ti_watchdog.store.store import Store
+from ti_watchdog.timestamps import iso, parse_moment
+
+# Only the keys are sorted; bodies are read for the one page.
+PAGE = """
+SELECT opened_at, seq, body FROM incidents WHERE seq IN (
+    SELECT seq FROM incidents WHERE {conditions} ORDER BY opened_at DESC, seq DESC LIMIT ?)
+ORDER BY opened_at DESC, seq DESC
+"""
+COUNT = "SELECT COUNT(*) FROM incidents WHERE {conditions}"
+WITH_PREFIX = "SELECT id FROM incidents WHERE id >= ?1 AND id < ?1 || '~' ORDER BY id LIMIT 2"
+DAMAGED_RUNS = """
+SELECT COUNT(*), id, MAX(opened_at) FROM incidents WHERE seq IN (
+    SELECT seq FROM incidents WHERE kind = ? AND status = 'open' AND confidence = 'confirmed')
+GROUP BY group_key ORDER BY 3 DESC LIMIT ?
+"""
+COUNT_DAMAGED_RUNS = """
+SELECT COUNT(DISTINCT group_key) FROM incidents
+WHERE kind = ? AND status = 'open' AND confidence = 'confirmed'
+"""
+ITERATION_PAGE = 200
+
+FILTER_NAMES = ("since", "until", "kind", "status", "confidence", "dag", "run", "group")
+# 2026-01-05T10:00:03.120000Z_4711
+CURSOR = re.compile(r"([0-9T:.-]{26}Z)_([0-9]{1,18})")
+
+
+class BadFilterError(WatchdogError):
+    """A filter or a cursor is not understood."""
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    """Times are those at which an incident last opened."""
+
+    since: datetime | None = None
+    until: datetime | None = None
+    kind: Sequence[str] = ()
+    status: Sequence[str] = ()
+    confidence: Sequence[str] = ()
+    dag: str | None = None
+    """A glob."""
+    run: str | None = None
+    group: str | None = None
+
+    @classmethod
+    def parse(cls, texts: Mapping[str, Sequence[str]], now: datetime) -> Self:
+        """Read what a person typed. Empty values, as a form sends them, select everything."""
+        given = {name: [text for text in texts.get(name, ()) if text] for name in FILTER_NAMES}
+
+        def one(name: str) -> str | None:
+            if len(given[name]) > 1:
+                raise BadFilterError(f"{name} may be given only once")
+            return next(iter(given[name]), None)
+
+        return cls(
+            since=_moment("since", one("since"), now),
+            until=_moment("until", one("until"), now),
+            kind=_choices("kind", given["kind"], list(Kind)),
+            status=_choices("status", given["status"], list(Status)),
+            confidence=_choices("confidence", given["confidence"], list(Confidence)),
+            dag=one("dag"),
+            run=one("run"),
+            group=one("group"),
+        )
+
+    def to_sql(self) -> tuple[str, list[object]]:
+        tests = {
+            "opened_at >= ?": iso(self.since),
+            "opened_at < ?": iso(self.until),
+            "dag_id GLOB ?": self.dag and self.dag.replace("[!", "[^"),
+            "run_id = ?": self.run,
+            "group_key = ?": self.group,
+        }
+        conditions = [test for test, value in tests.items() if value is not None]
+        parameters: list[object] = [value for value in tests.values() if value is not None]
+        for column in ("kind", "status", "confidence"):
+            if values := getattr(self, column):
+                conditions.append(f"{column} IN ({', '.join('?' * len(values))})")
+                parameters += map(str, values)
+        return " AND ".join(conditions) or "TRUE", parameters
+
+
+class Page(NamedTuple):
+    bodies: list[str]
+    """The incidents as JSON, newest first."""
+    next_cursor: str | None
+
+    def incidents(self) -> Iterator[Incident]:
+        return (Incident.from_json(json.loads(body)) for body in self.bodies)
+
+
+def page(store: Store, wanted: Filter, limit: int, cursor: str | None = None) -> Page:
+    """A cursor names a place in the order, so new incidents do not shift later pages."""
+    conditions, parameters = wanted.to_sql()
+    if cursor:
+        place = CURSOR.fullmatch(cursor)
+        if place is None:
+            raise BadFilterError("bad cursor: expected the one that came with the page before")
+        conditions += " AND (opened_at, seq) < (?, ?)"
+        parameters += [place[1], int(place[2])]
+    rows = store.file.query(PAGE.format(conditions=conditions), [*parameters, limit + 1])
+    next_cursor = "{}_{}".format(*rows[limit - 1][:2]) if len(rows) > limit else None
+    return Page([body for _, _, body in rows[:limit]], next_cursor)
+
+
+def every(store: Store, wanted: Filter, cursor: str | None = None) -> Iterator[Incident]:
+    """The first page is read at once, so that an error comes before any output."""
+
+    def pages(current: Page) -> Iterator[Incident]:
+        yield from current.incidents()
+        while current.next_cursor:
+            current = page(store, wanted, ITERATION_PAGE, current.next_cursor)
+            yield from current.incidents()
+
+    return pages(page(store, wanted, ITERATION_PAGE, cursor))
+
+
+def count(store: Store, wanted: Filter) -> int:
+    conditions, parameters = wanted.to_sql()
+    return int(store.file.query(COUNT.format(conditions=conditions), parameters)[0][0])
+
+
+def by_prefix(store: Store, prefix: str) -> Incident:
+    """The incident whose id is, or starts with, `prefix`."""
+    ids = store.file.query(WITH_PREFIX, (prefix,)) if prefix else []
+    if len(ids) > 1:
+        raise BadFilterError(f"more than one incident starts with {prefix}: give more of the id")
+    incident = store.get(ids[0][0]) if ids else None
+    if incident is None:
+        raise BadFilterError(f"no incident {prefix} in {store.file.path.parent}")
+    return incident
+
+
+def damaged_runs(store: Store, limit: int) -> tuple[int, list[tuple[int, Incident]]]:
+    """How many runs lack rows now; for the latest, how many each lacks and its newest incident."""
+    total = store.file.query(COUNT_DAMAGED_RUNS, (Kind.VANISHED.value,))[0][0]
+    rows = store.file.query(DAMAGED_RUNS, (Kind.VANISHED.value, limit))
+    return total, [(lost, found) for lost, newest, _ in rows if (found := store.get(newest))]
+
+
+def _moment(name: str, text: str | None, now: datetime) -> datetime | None:
+    try:
+        return None if text in (None, "all") else parse_moment(str(text), now)
+    except ValueError as error:
+        raise BadFilterError(f"bad value for {name}: {error}") from None
+
+
+def _choices(name: str, texts: Sequence[str], allowed: Sequence[str]) -> Sequence[str]:
+    """The start of a value is enough: `vanished` for `vanished_task_instance`."""
+    chosen = set()
+    for word in (word.strip().lower() for text in texts for word in text.split(",")):
+        matches = [str(value) for value in allowed if word and value.startswith(word)]
+        if len(matches) != 1:
+            raise BadFilterError(f"bad value for {name}: expected {', '.join(allowed)}")
+        chosen.add(matches[0])
+    return tuple(sorted(chosen))

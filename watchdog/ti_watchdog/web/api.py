@@ -1,0 +1,47 @@
+"""`/api/v1/incidents`"""
+
+import json
+
+from flask import Blueprint, Response, jsonify, request
+from werkzeug.exceptions import NotFound
+
+from ti_watchdog.store import search
+from ti_watchdog.store.directory import StateDirectory
+from ti_watchdog.store.search import FILTER_NAMES, BadFilterError, Filter
+from ti_watchdog.timestamps import utc_now
+
+DEFAULT_LIMIT = 100
+MAX_LIMIT = 500
+PARAMETERS = (*FILTER_NAMES, "limit", "cursor")
+
+
+def api(state: StateDirectory) -> Blueprint:
+    routes = Blueprint("api", __name__, url_prefix="/api/v1")
+
+    @routes.get("/incidents")
+    def incidents() -> Response:
+        # A mistyped filter would otherwise return everything, and look like an answer.
+        if unknown := sorted(request.args.keys() - PARAMETERS):
+            raise BadFilterError(f"unknown parameter {unknown[0]}: use {', '.join(PARAMETERS)}")
+        wanted = Filter.parse(request.args.to_dict(flat=False), utc_now())
+        store = state.store()
+        page = search.page(store, wanted, _limit(), request.args.get("cursor"))
+        total, cursor = search.count(store, wanted), json.dumps(page.next_cursor)
+        body = f'{{"total":{total},"next_cursor":{cursor},"incidents":[{",".join(page.bodies)}]}}\n'
+        return Response(body, mimetype="application/json")
+
+    @routes.get("/incidents/<incident_id>")
+    def incident(incident_id: str) -> Response:
+        found = state.store().get(incident_id)
+        if found is None:
+            raise NotFound("There is no such incident.")
+        return jsonify(found.to_json())
+
+    return routes
+
+
+def _limit() -> int:
+    text = request.args.get("limit") or str(DEFAULT_LIMIT)
+    if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MAX_LIMIT):
+        raise BadFilterError(f"bad value for limit: expected a number from 1 to {MAX_LIMIT}")
+    return int(text)

@@ -1,0 +1,86 @@
+"""Joins the routes, and guards those that hold forensic data."""
+
+import threading
+
+from flask import Flask, Response, g, jsonify, request
+from prometheus_client import CollectorRegistry
+from werkzeug.exceptions import BadRequest, HTTPException, InternalServerError, ServiceUnavailable
+
+from ti_watchdog.config.settings import Settings
+from ti_watchdog.daemon.runner import describe_bug
+from ti_watchdog.daemon.status import StatusBoard
+from ti_watchdog.errors import StateError
+from ti_watchdog.store.directory import StateDirectory
+from ti_watchdog.store.search import BadFilterError
+from ti_watchdog.web.access import Gate
+from ti_watchdog.web.api import api
+from ti_watchdog.web.pages import pages, render
+from ti_watchdog.web.probes import probes
+from ti_watchdog.web.rendering import CONTENT_POLICY
+
+THREADS = 8
+# However busy the pages are, a scrape and a probe find a thread.
+THREADS_FOR_PAGES = THREADS - 2
+HEADERS = {
+    "Content-Security-Policy": f"{CONTENT_POLICY}; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+
+def create_app(
+    settings: Settings,
+    bound_host: str,
+    board: StatusBoard,
+    state: StateDirectory,
+    registry: CollectorRegistry,
+) -> Flask:
+    app = Flask(__name__, static_folder=None)
+    app.register_blueprint(probes(board, registry))
+    app.register_blueprint(pages(settings.airflow, board, state))
+    app.register_blueprint(api(state))
+    gate = Gate(settings.http, bound_host)
+    page_threads = threading.Semaphore(THREADS_FOR_PAGES)
+
+    @app.before_request
+    def guard() -> None:
+        # A route that is added later is closed unless it is a probe.
+        if request.blueprint == "probes" or request.routing_exception:
+            return
+        gate.admit(request)
+        g.has_thread = page_threads.acquire(blocking=False)
+        if not g.has_thread:
+            raise ServiceUnavailable("Too many requests at once. Try again.", retry_after=1)
+
+    @app.teardown_request
+    def release(_error: BaseException | None) -> None:
+        if g.pop("has_thread", False):
+            page_threads.release()
+
+    @app.after_request
+    def add_headers(response: Response) -> Response:
+        if request.blueprint != "probes":
+            response.headers.update(HEADERS)
+        return response
+
+    app.register_error_handler(Exception, _error_response)
+    return app
+
+
+def _error_response(error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        failure = error
+    elif isinstance(error, BadFilterError):
+        failure = BadRequest(str(error))
+    elif isinstance(error, StateError):
+        failure = ServiceUnavailable(f"Whether anything is lost is not known: {error}")
+    else:
+        failure = InternalServerError(describe_bug(error))
+    if request.path.startswith("/api/"):
+        response = jsonify(error=failure.description)
+    else:
+        response = Response(render("error.html", error=failure))
+    response.status_code = failure.code or 500
+    response.headers.extend(each for each in failure.get_headers() if each[0] != "Content-Type")
+    return response

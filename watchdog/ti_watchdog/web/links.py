@@ -1,0 +1,32 @@
+"""Links into Airflow's UI, whose addresses changed with Airflow 3."""
+
+import re
+from urllib.parse import quote, urlencode
+
+from ti_watchdog.incident import Incident, Kind
+
+
+def airflow_links(
+    incident: Incident, ui_url: str | None, release: str | None = None
+) -> list[tuple[str, str]]:
+    """Labels and addresses. A lost row has no page of its own there, so it gets none."""
+    if not ui_url or not incident.dag_id:
+        return []
+    release = release or (incident.evidence.get("recovery") or {}).get("airflow_release")
+    is_airflow_2 = re.match(r"\D*2\.", release or "") is not None
+    dag = f"{ui_url}/dags/{quote(incident.dag_id, safe='')}"
+    links = [("DAG", dag)]
+    if not incident.run_id:
+        return links
+    if is_airflow_2:
+        run = f"{dag}/grid?{urlencode({'dag_run_id': incident.run_id})}"
+    else:
+        run = f"{dag}/runs/{quote(incident.run_id, safe='')}"
+    links.append(("Run", run))
+    if incident.task_id and incident.kind is not Kind.VANISHED:
+        name, index = quote(incident.task_id, safe=""), incident.map_index
+        task = f"{run}&task_id={name}" if is_airflow_2 else f"{run}/tasks/{name}"
+        if index is not None and index >= 0:
+            task += f"&map_index={index}" if is_airflow_2 else f"/mapped/{index}"
+        links.append(("Task", task))
+    return links

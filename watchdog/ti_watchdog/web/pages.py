@@ -1,0 +1,99 @@
+"""The overview, and one page for each incident."""
+
+from datetime import datetime, timedelta
+from urllib.parse import urlencode
+
+from flask import Blueprint, request
+from werkzeug.exceptions import NotFound
+
+from ti_watchdog.config.settings import AirflowSettings
+from ti_watchdog.daemon.status import StatusBoard
+from ti_watchdog.deadlocks import capture, lock_waits
+from ti_watchdog.incident import Confidence, Json, Kind, Status
+from ti_watchdog.outputs import wording
+from ti_watchdog.store import search
+from ti_watchdog.store.directory import StateDirectory
+from ti_watchdog.store.search import FILTER_NAMES, Filter
+from ti_watchdog.store.store import Store
+from ti_watchdog.timestamps import as_utc, utc_now
+from ti_watchdog.web.rendering import templates
+
+PAGE_ROWS = 50
+RUNS_SHOWN = 8
+LOCK_WAITS_SHOWN_FOR = timedelta(hours=1)
+
+
+def render(template: str, **values: object) -> str:
+    # Links are relative, so that the pages also work under a proxy's path prefix.
+    root = "../" * (request.path.count("/") - 1) or "./"
+    return templates().get_template(template).render(root=root, now=utc_now(), **values)
+
+
+def pages(airflow: AirflowSettings, board: StatusBoard, state: StateDirectory) -> Blueprint:
+    routes = Blueprint("pages", __name__)
+
+    @routes.get("/")
+    def overview() -> str:
+        now, store = utc_now(), state.store()
+        wanted = Filter.parse(request.args.to_dict(flat=False), now)
+        page = search.page(store, wanted, PAGE_ROWS, request.args.get("cursor"))
+        query = [
+            (name, text) for name in FILTER_NAMES for text in request.args.getlist(name) if text
+        ]
+        run_count, runs = search.damaged_runs(store, RUNS_SHOWN)
+        return render(
+            "overview.html",
+            checks=board.checks(),
+            counts=_counts(store, now),
+            run_count=run_count,
+            runs=runs,
+            lock_waits=_lock_waits(store, now),
+            wanted=wanted,
+            typed=dict(query),
+            rows=[wording.row(incident) for incident in page.incidents()],
+            total=search.count(store, wanted),
+            query=urlencode(query),
+            older=page.next_cursor and urlencode([*query, ("cursor", page.next_cursor)]),
+            is_first_page=not request.args.get("cursor"),
+            refreshes=not request.args,
+        )
+
+    @routes.get("/incidents/<incident_id>")
+    def incident(incident_id: str) -> str:
+        store = state.store()
+        found = store.get(incident_id)
+        if found is None:
+            raise NotFound("There is no such incident. Resolved ones are dropped after a time.")
+        return render(
+            "incident.html",
+            incident=found,
+            graph=store.graph(found.group or ""),
+            alike=search.count(store, Filter(group=found.group)) if found.group else 0,
+            airflow=airflow,
+            state_dir=str(state.path),
+        )
+
+    return routes
+
+
+def _counts(store: Store, now: datetime) -> dict[str, int]:
+    def open_ones(kind: Kind, confidence: Confidence) -> int:
+        return search.count(
+            store, Filter(kind=[kind], status=[Status.OPEN], confidence=[confidence])
+        )
+
+    last_day = Filter(kind=[Kind.DEADLOCK], since=now - timedelta(days=1))
+    return {
+        "lost": open_ones(Kind.VANISHED, Confidence.CONFIRMED),
+        "suspected": open_ones(Kind.VANISHED, Confidence.SUSPECTED),
+        "acknowledged": search.count(
+            store, Filter(kind=[Kind.VANISHED], status=[Status.ACKNOWLEDGED])
+        ),
+        "orphaned": search.count(store, Filter(kind=[Kind.ORPHANED], status=[Status.OPEN])),
+        "deadlocks": search.count(store, last_day),
+    }
+
+
+def _lock_waits(store: Store, now: datetime) -> list[Json]:
+    waits = store.recall(capture.CHECK, lock_waits.MEMORY_KEY) or []
+    return [wait for wait in waits if now - as_utc(wait["seen_at"]) < LOCK_WAITS_SHOWN_FOR]

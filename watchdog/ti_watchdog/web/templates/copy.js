@@ -1,0 +1,22 @@
+for (const button of document.querySelectorAll("button.copy")) {
+  button.hidden = false;
+  button.addEventListener("click", async () => {
+    const command = button.previousElementSibling;
+    getSelection().selectAllChildren(command);
+    // Over plain HTTP on a network, browsers offer only the older call.
+    const copied = navigator.clipboard
+      ? await navigator.clipboard.writeText(command.textContent).then(() => true, () => false)
+      : document.execCommand("copy");
+    button.textContent = copied ? "Copied" : "Selected";
+    setTimeout(() => { button.textContent = "Copy"; }, 2000);
+  });
+}
+// The overview keeps itself current, except while someone fills in the filters.
+if (document.querySelector("[data-refresh]")) {
+  let isEdited = false;
+  addEventListener("input", () => { isEdited = true; });
+  setInterval(() => {
+    if (isEdited || document.activeElement.form || !getSelection().isCollapsed) return;
+    location.reload();
+  }, 10000);
+}
