@@ -1,6 +1,8 @@
 """The `ti-watchdog` command. Each subcommand is the `command` of the module with its name."""
 
 import importlib
+import io
+import sys
 from typing import Any
 
 import click
@@ -54,3 +56,5 @@ def main() -> None:
 
     Exit codes: 0 nothing found, 1 findings, 2 could not do the job.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may be ASCII.
