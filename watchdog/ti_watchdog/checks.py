@@ -5,10 +5,11 @@ metrics are the runner's work.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from ti_watchdog.incident import Incident, Json
 
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from ti_watchdog.store.store import Store
 
 Labels = tuple[str, ...]
+Item = TypeVar("Item")
+
+INCIDENTS_PER_BATCH = 250
 
 
 class CheckState(StrEnum):
@@ -55,6 +59,18 @@ class Findings:
     events: list[tuple[str, Json]] = field(default_factory=list)
     """Warnings for the log that are no incident: a name and its fields."""
 
+    def absorb(self, later: "Findings") -> None:
+        """Make two batches one transaction."""
+        self.incidents += later.incidents
+        for key in later.forget:
+            self.remember.pop(key, None)
+        self.forget += later.forget
+        self.remember |= later.remember
+        self.counts += later.counts
+        self.readings |= later.readings
+        self.graphs |= later.graphs
+        self.events += later.events
+
 
 class Check(Protocol):
     def poll(self, store: "Store") -> Iterator[Findings]:
@@ -64,3 +80,9 @@ class Check(Protocol):
         on. Never yield inside a snapshot, which would hold it open while the disk is slow.
         """
         ...
+
+
+def batched(items: Iterable[Item], size: int = INCIDENTS_PER_BATCH) -> Iterator[list[Item]]:
+    iterator = iter(items)
+    while batch := list(islice(iterator, size)):
+        yield batch

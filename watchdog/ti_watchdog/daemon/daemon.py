@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from datetime import UTC
+from queue import SimpleQueue
 
 from apscheduler.executors.pool import ThreadPoolExecutor
 from apscheduler.schedulers.background import BackgroundScheduler
@@ -23,6 +24,10 @@ from ti_watchdog.outputs.sinks import export_sinks
 from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.store.retention import apply_retention
 from ti_watchdog.timestamps import format_duration, utc_now
+from ti_watchdog.triggers.check import TriggerCheck
+from ti_watchdog.vanished.audit_check import AuditCheck
+from ti_watchdog.vanished.check import VanishedCheck
+from ti_watchdog.vanished.examiner import Examiner
 from ti_watchdog.web.server import WebServer
 
 RETENTION_SECONDS = 60
@@ -94,8 +99,18 @@ class Daemon:
 
     def _build_runners(self) -> list[CheckRunner]:
         settings = self._settings
+        examiner, referrals = Examiner(settings), SimpleQueue[int]()
         checks: dict[str, tuple[bool, Callable[[MetadataDatabase], Check]]] = {
+            "vanished": (
+                settings.vanished.enabled,
+                lambda db: VanishedCheck(db, settings, examiner, referrals),
+            ),
+            "triggers": (settings.triggers.enabled, lambda db: TriggerCheck(db, settings)),
             "deadlocks": (settings.deadlocks.enabled, lambda db: DeadlockCheck(db, settings)),
+            "audit": (
+                settings.vanished.enabled and bool(settings.vanished.audit_window),
+                lambda db: AuditCheck(db, settings, examiner, referrals),
+            ),
         }
         runners = []
         for name, (is_enabled, build) in checks.items():

@@ -65,8 +65,8 @@ class Release:
 
 
 def release_of_schema(schema: Schema) -> Release:
-    if first := FIRST_RELEASE.get(schema.revision or ""):
-        return Release(first, min((v for v in FIRST_RELEASE.values() if v > first), default=None))
+    if known := FIRST_RELEASE.get(schema.revision or ""):
+        return Release(known, min((v for v in FIRST_RELEASE.values() if v > known), default=None))
     before = None
     for table, column, first in FIRST_WITH_COLUMN:
         if schema.has(table, column):

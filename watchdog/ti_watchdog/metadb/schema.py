@@ -10,6 +10,15 @@ REQUIRED_COLUMNS = {
     "dag_run": {"id", "dag_id", "run_id", "state", "start_date", "end_date"},
 }
 
+# From 3.4 an index is a map index in the task's own region, and an iteration in a loop's.
+REGION_MAP_INDEX = """
+CASE WHEN r.id IS NULL OR r.node_id = ti.task_id THEN ti.region_index ELSE -1 END
+"""
+REGION_ITERATION = """
+CASE WHEN r.id IS NULL THEN 0 WHEN r.node_id = ti.task_id THEN COALESCE(r.parent_region_index, 0)
+     ELSE ti.region_index END
+"""
+
 
 @dataclass(frozen=True, slots=True)
 class Schema:
@@ -49,8 +58,17 @@ class Schema:
         return self.has("task_instance", "region_index")
 
     @property
-    def index_column(self) -> str:
-        return "region_index" if self.has_regions else "map_index"
+    def region_join(self) -> str:
+        """SQL that `map_index` and `iteration` need after `task_instance ti`."""
+        return "LEFT JOIN dynamic_region r ON r.id = ti.region_id" if self.has_regions else ""
+
+    @property
+    def map_index(self) -> str:
+        return REGION_MAP_INDEX if self.has_regions else "ti.map_index"
+
+    @property
+    def iteration(self) -> str:
+        return REGION_ITERATION if self.has_regions else "0"
 
     def live(self, alias: str = "ti") -> str:
         """SQL that leaves out archived tries."""

@@ -51,6 +51,11 @@ class Snapshot:
         rows = self.rows(sql, **parameters)
         return rows[0][0] if rows else None
 
+    @property
+    def join_in_order(self) -> str:
+        """SQL for a join that MySQL must not start from the other table."""
+        return "STRAIGHT_JOIN" if self.dialect == "mysql" else "JOIN"
+
     def age(self, moment: datetime) -> float:
         return (self.now - moment).total_seconds()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ti_watchdog.checks import Findings, Labels
-from ti_watchdog.incident import Incident, Json, Kind, Status
+from ti_watchdog.incident import Confidence, Incident, Json, Kind, Status
 from ti_watchdog.store import lifecycle
 from ti_watchdog.store.file import StateFile
 from ti_watchdog.store.lifecycle import ChangeType
@@ -99,9 +99,10 @@ class Store:
         rows = self.file.query("SELECT body FROM incidents WHERE id = ?", (incident_id,))
         return Incident.from_json(json.loads(rows[0][0])) if rows else None
 
-    def unresolved_ids(self, kind: Kind) -> set[str]:
-        sql = f"SELECT id FROM incidents WHERE kind = ? AND {UNRESOLVED}"
-        return {incident_id for (incident_id,) in self.file.query(sql, (kind.value,))}
+    def unresolved(self, kind: Kind) -> dict[str, Confidence]:
+        """By id."""
+        sql = f"SELECT id, confidence FROM incidents WHERE kind = ? AND {UNRESOLVED}"
+        return {row[0]: Confidence(row[1]) for row in self.file.query(sql, (kind.value,))}
 
     def unresolved_in_group(self, group: str) -> Iterator[Incident]:
         for status in (Status.OPEN, Status.ACKNOWLEDGED):

@@ -1,0 +1,116 @@
+"""Writes orphans as incidents."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from ti_watchdog.config.detection import TriggerSettings
+from ti_watchdog.incident import Confidence, Incident, Kind, incident_id
+from ti_watchdog.metadb.snapshot import Snapshot
+from ti_watchdog.timestamps import iso, utc_now
+from ti_watchdog.triggers.detector import Orphan
+from ti_watchdog.triggers.queries import (
+    Survey,
+    TaskRow,
+    TriggerDetails,
+    rows_holding,
+    trigger_details,
+)
+from ti_watchdog.triggers.terms import OrphanCause
+
+MOST_JOBS_SHOWN = 20
+SUMMARIES = {
+    OrphanCause.DANGLING_TRIGGER_ID: "{Task} refers to trigger {id}, which does not exist.",
+    OrphanCause.DEFERRED_WITHOUT_TRIGGER: "{Task} is deferred, but has no trigger to wake it.",
+    OrphanCause.STALE_TRIGGER_ID: "{Task} is no longer deferred, but still holds trigger {id}.",
+    OrphanCause.UNREFERENCED_TRIGGER: "Nothing refers to trigger {id}, and nothing has removed it.",
+    OrphanCause.UNOWNED_TRIGGER: "No live triggerer runs trigger {id}, so {task} cannot wake.",
+    OrphanCause.OVERDUE_TIMEOUT: "{Task} is still deferred although its time-out has passed.",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Dossier:
+    orphan: Orphan
+    row: TaskRow | None
+    details: TriggerDetails | None
+
+    def since(self, heartbeat_limit: timedelta) -> datetime | None:
+        """A moment since which the database shows it to have been so."""
+        cause, details = self.orphan.cause, self.details
+        if self.orphan.row:
+            row = self.orphan.row
+            return row.trigger_timeout if cause is OrphanCause.OVERDUE_TIMEOUT else row.updated_at
+        if cause is OrphanCause.UNREFERENCED_TRIGGER or details is None:
+            return None  # However old it is, it may have fired a moment ago.
+        silent_at = details.owner_heartbeat and details.owner_heartbeat + heartbeat_limit
+        owner_gone_at = min(filter(None, (silent_at, details.owner_ended_at)), default=None)
+        return max(details.created_at, owner_gone_at or details.created_at)
+
+
+def orphan_id(orphan: Orphan) -> str:
+    return incident_id(Kind.ORPHANED, *orphan.identity)
+
+
+def grace_of(orphan: Orphan, settings: TriggerSettings) -> timedelta:
+    grace: timedelta = getattr(settings.grace, orphan.cause.value)
+    return grace
+
+
+def read_dossiers(snapshot: Snapshot, orphans: Sequence[Orphan]) -> list[Dossier]:
+    ids = {orphan.trigger_id for orphan in orphans if orphan.trigger_id}
+    details = trigger_details(snapshot, ids) if ids else {}
+    holders = rows_holding(snapshot, ids) if ids else {}
+    return [
+        Dossier(each, each.row or holders.get(each.trigger_id), details.get(each.trigger_id or 0))
+        for each in orphans
+    ]
+
+
+def orphan_incident(
+    dossier: Dossier,
+    survey: Survey,
+    settings: TriggerSettings,
+    first_seen_at: datetime,
+    has_outlasted_grace: bool = True,
+) -> Incident:
+    orphan, row, details = dossier.orphan, dossier.row, dossier.details
+    trigger = survey.triggers.get(orphan.trigger_id or 0)
+    task = "what waits on it"
+    if row:
+        index = f"[{row.map_index}]" if row.map_index >= 0 else ""
+        task = f"task {row.task_id}{index} in run {row.run_id} of {row.dag_id}"
+    is_confirmed = has_outlasted_grace and orphan.wait_reason is None
+    return Incident(
+        id=orphan_id(orphan),
+        kind=Kind.ORPHANED,
+        confidence=Confidence.CONFIRMED if is_confirmed else Confidence.SUSPECTED,
+        detected_at=utc_now(),
+        summary=SUMMARIES[orphan.cause].format(
+            id=orphan.trigger_id, task=task, Task=f"T{task[1:]}"
+        ),
+        dag_id=row.dag_id if row else None,
+        run_id=row.run_id if row else None,
+        task_id=row.task_id if row else None,
+        map_index=row.map_index if row else None,
+        cause=orphan.cause.value,
+        group=orphan.cause.value,
+        evidence={
+            "trigger_id": orphan.trigger_id,
+            "trigger": trigger
+            and {
+                "id": orphan.trigger_id,
+                "classpath": details and details.classpath,
+                "created_at": details and iso(details.created_at),
+                "triggerer_id": trigger.owner or None,
+                "queue": trigger.queue or None,
+                "team": trigger.team or None,
+            },
+            "task_instance": row
+            and {"state": row.state, "trigger_timeout": iso(row.trigger_timeout)},
+            "first_seen_at": iso(first_seen_at),
+            "grace_seconds": grace_of(orphan, settings).total_seconds(),
+            "reason": orphan.wait_reason and orphan.wait_reason.value,
+            "jobs": [job.to_json() for job in survey.jobs[:MOST_JOBS_SHOWN]],
+        },
+    )

@@ -1,0 +1,115 @@
+"""The check for vanished task instances: chooses the runs of a poll, and survives a rewind."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from queue import SimpleQueue
+
+from ti_watchdog.checks import Findings
+from ti_watchdog.config.settings import Settings
+from ti_watchdog.doctor.exposure import exposure_readings
+from ti_watchdog.metadb.database import MetadataDatabase
+from ti_watchdog.store.store import Store
+from ti_watchdog.vanished.bookmarks import place_bookmarks, read_news, sign_of_rewind
+from ti_watchdog.vanished.examiner import Examiner
+from ti_watchdog.vanished.metrics import REWINDS, WATCHED_ROWS, WATCHED_RUNS
+from ti_watchdog.vanished.model import ACTIVE_RUN
+from ti_watchdog.vanished.patrol import Patrol, RewindError, Route
+from ti_watchdog.vanished.read import runs
+from ti_watchdog.vanished.read.rows import rows_in_flight
+from ti_watchdog.vanished.watched import Watchlist, keep_bookmarks
+
+# Runs with incidents take turns, so that the cost of a poll does not grow with their number.
+MOST_FOLLOWED_CLOSELY = 20
+MOST_FOLLOWED_AT_REST = 50
+MOST_REFERRED = 100
+# Replicas behind one address can go back and forth. That is still one event.
+ONE_REWIND_SECONDS = 300
+
+
+class VanishedCheck:
+    def __init__(
+        self,
+        database: MetadataDatabase,
+        settings: Settings,
+        examiner: Examiner | None = None,
+        referrals: SimpleQueue[int] | None = None,
+    ) -> None:
+        """`referrals` brings the ids of runs in which the audit has found a loss."""
+        self._database = database
+        self._settings = settings
+        self._examiner = examiner or Examiner(settings)
+        self._referrals = referrals or SimpleQueue()
+        self._referred: set[int] = set()
+        self._watchlist: Watchlist | None = None
+        self._rewound_at = -float("inf")
+
+    def poll(self, store: Store) -> Iterator[Findings]:
+        self._watchlist = watchlist = self._watchlist or Watchlist(store)
+        for findings in self._poll(store, watchlist):
+            yield findings
+            watchlist.stored(findings)
+
+    def _poll(self, store: Store, watchlist: Watchlist) -> Iterator[Findings]:
+        try:
+            yield from self._patrol(store, watchlist)
+        except RewindError as rewind:
+            findings = watchlist.without_sightings()
+            if time.monotonic() - self._rewound_at > ONE_REWIND_SECONDS:
+                findings.counts[REWINDS, ()] += 1
+                findings.events.append(("database_went_back_in_time", {"sign": str(rewind)}))
+            yield findings
+            self._rewound_at = time.monotonic()
+            yield from self._patrol(store, watchlist)
+
+    def _patrol(self, store: Store, watchlist: Watchlist) -> Iterator[Findings]:
+        closing = Findings()
+        route = self._plan(watchlist, closing)
+        patrol = Patrol(self._database, self._settings, self._examiner, store, watchlist, route)
+        yield from patrol.walk()
+        self._referred = (self._referred - route.referred) | patrol.failures.keys()
+        bookmarks = route.bookmarks
+        if patrol.failures and watchlist.bookmarks:
+            bookmarks = replace(bookmarks, polled_at=watchlist.bookmarks.polled_at)
+        keep_bookmarks(closing, bookmarks)
+        live = [watched for watched in watchlist.runs.values() if watched.is_live]
+        closing.readings[WATCHED_RUNS] = {(): len(live)}
+        closing.readings[WATCHED_ROWS] = {(): sum(watched.row_count for watched in live)}
+        yield closing
+        for failure in patrol.failures.values():
+            raise failure
+
+    def _plan(self, watchlist: Watchlist, closing: Findings) -> Route:
+        with self._database.snapshot() as snapshot:
+            snapshot.schema.require(*runs.required_tables(snapshot.schema))
+            if watchlist.bookmarks is None:
+                new, named, bookmarks = (
+                    set[int](),
+                    set[tuple[str, str]](),
+                    place_bookmarks(snapshot),
+                )
+            elif sign := sign_of_rewind(snapshot, watchlist.bookmarks):
+                raise RewindError(sign)
+            else:
+                new, named, bookmarks = read_news(snapshot, watchlist.bookmarks)
+            ids = {(run.dag_id, run.run_id): run.id for run in runs.active_runs(snapshot)}
+            in_flight = rows_in_flight(snapshot)
+            ids |= runs.ids_by_name(snapshot, (named | in_flight.keys()) - ids.keys())
+            closing.readings |= exposure_readings(snapshot, self._settings.airflow)
+        while not self._referrals.empty():
+            self._referred.add(self._referrals.get())
+        referred = set(sorted(self._referred, reverse=True)[:MOST_REFERRED])
+        closely = watchlist.next_in_turn(
+            "closely",
+            MOST_FOLLOWED_CLOSELY,
+            lambda run: run.is_followed and (run.state in ACTIVE_RUN or run.has_suspicion),
+        )
+        at_rest = watchlist.next_in_turn("at rest", MOST_FOLLOWED_AT_REST, lambda r: not r.is_live)
+        live = {run for run, watched in watchlist.runs.items() if watched.is_live}
+        return Route(
+            sorted({*ids.values(), *new, *referred, *closely, *at_rest, *live}),
+            {ids[name]: packed for name, packed in in_flight.items() if name in ids},
+            closely,
+            referred,
+            bookmarks,
+        )

@@ -1,0 +1,114 @@
+"""Weighs the witnesses against Airflow's deliberate deletes."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from ti_watchdog.incident import Confidence
+from ti_watchdog.vanished.detect.case import Case
+from ti_watchdog.vanished.detect.cause import find_cause
+from ti_watchdog.vanished.detect.claims import Claim, Claims
+from ti_watchdog.vanished.detect.excuses import Doubt, Unjudged, find_excuse
+from ti_watchdog.vanished.detect.memory import was_made_anew
+from ti_watchdog.vanished.model import UNMAPPED, Indexes, Key, indexes_of
+from ti_watchdog.vanished.terms import Cause, Removal, Witness
+
+SEEN = Claim(Witness.MEMORY, "The row was there at the last poll.")
+MADE_ANEW = Claim(Witness.MEMORY, "The row has a new id, and no retry or clear accounts for it.")
+LOGGED = Claim(Witness.RESIDUE, "The log has events of this row.")
+ARCHIVED = Claim(Witness.RESIDUE, "Earlier tries of this row survive.")
+TRIGGER_GONE = Claim(Witness.RESIDUE, "The trigger that it was deferred on is gone too.")
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    key: Key
+    confidence: Confidence
+    cause: Cause
+    witnesses: tuple[Witness, ...]
+    reasons: tuple[str, ...]
+
+
+@dataclass(slots=True)
+class Verdict:
+    losses: list[Loss] = field(default_factory=list)
+    made_anew: list[Loss] = field(default_factory=list)
+    """Lost, and created again by the scheduler, between two polls."""
+    explained: dict[Key, Removal] = field(default_factory=dict)
+    unjudged: str | None = None
+
+
+def judge(case: Case, reported: Collection[Key] = ()) -> Verdict:
+    """`reported` holds the keys under which this run's missing rows are already known."""
+    verdict = Verdict(unjudged=case.expectation.unjudged)
+    verdict.explained = dict.fromkeys(case.difference.expanded, Removal.EXPANSION)
+    verdict.explained |= dict.fromkeys(case.difference.collapsed, Removal.SUPERSEDED)
+    for key, claims in sorted(_gather_claims(case, reported).items()):
+        match find_excuse(case, key):
+            case Removal() as removal:
+                verdict.explained[key] = removal
+            case Unjudged(reason):
+                verdict.unjudged = reason
+            case doubt:
+                verdict.losses.append(_loss(case, key, claims, doubt))
+    for key in case.difference.replaced:
+        archived = None if case.archived is None else case.archived.get(key, ())
+        if (old := case.remembered(key)) and was_made_anew(old, case.history.get(key, 0), archived):
+            verdict.made_anew.append(_loss(case, key, [MADE_ANEW], None))
+    return verdict
+
+
+def lacks_row(key: Key, indexes: Indexes) -> bool:
+    """A placeholder and map indexes stand in for each other."""
+    held = indexes.get((key.task_id, key.iteration))
+    return not held or not (
+        key.map_index in held or key.map_index == UNMAPPED or held == {UNMAPPED}
+    )
+
+
+def _gather_claims(case: Case, reported: Collection[Key]) -> Claims:
+    indexes = indexes_of(case.rows)
+    loops = {key.task_id for key in case.rows if key.iteration}
+    loops |= {key.task_id for key in case.expectation.claims if key.iteration}
+    claims: Claims = {}
+    for keys, claim in (
+        (case.difference.gone, SEEN),
+        ((k for k in case.events if k.task_id not in loops and lacks_row(k, indexes)), LOGGED),
+        ((k for k in case.archived or () if lacks_row(k, indexes)), ARCHIVED),
+    ):
+        for key in keys:
+            claims.setdefault(key, []).append(claim)
+    witnessed = indexes_of((*claims, *reported))
+    for key, structural in case.expectation.claims.items():
+        claims.setdefault(key, []).extend(structural)
+    known = indexes_of(reported)
+    for task, claimed in indexes_of(claims).items():
+        if task not in indexes:
+            had = {UNMAPPED} if known.get(task) == {UNMAPPED} else witnessed.get(task, claimed)
+            _settle_expansion(claims, task, claimed, had)
+    return claims
+
+
+def _settle_expansion(
+    claims: Claims, task: tuple[str, int], claimed: set[int], had: set[int]
+) -> None:
+    """A task with no row left lost either its placeholder or its indexes, never both."""
+    task_id, iteration = task
+    wrong: Iterable[int] = claimed - had if had == {UNMAPPED} else claimed & {UNMAPPED}
+    right = had if had == {UNMAPPED} else (claimed | had) - {UNMAPPED}
+    moved = {claim for index in wrong for claim in claims.pop(Key(task_id, index, iteration))}
+    for index in right if moved else ():
+        claims.setdefault(Key(task_id, index, iteration), []).extend(sorted(moved))
+
+
+def _loss(case: Case, key: Key, claims: list[Claim], doubt: Doubt | None) -> Loss:
+    if case.lost_trigger(key):
+        claims = [*claims, TRIGGER_GONE]
+    is_confirmed = doubt is None and any(claim.is_certain for claim in claims)
+    reasons = [claim.reason for claim in claims] + ([doubt.reason] if doubt else [])
+    return Loss(
+        key,
+        Confidence.CONFIRMED if is_confirmed else Confidence.SUSPECTED,
+        find_cause(case, key),
+        tuple(each for each in Witness if any(claim.witness is each for claim in claims)),
+        tuple(dict.fromkeys(reasons)),
+    )

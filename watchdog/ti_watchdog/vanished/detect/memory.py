@@ -1,0 +1,90 @@
+"""The memory witness: the row was there, and now it is not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from ti_watchdog.vanished.model import NO_STATE, UNMAPPED, Key, Row, Rows, indexes_of
+from ti_watchdog.vanished.read.rows import ArchivedTry
+
+# A retry or a clear gives the row a new id and one of these states, and keeps its try number.
+BETWEEN_TRIES = (NO_STATE, "up_for_retry", "restarting")
+
+
+@dataclass(frozen=True, slots=True)
+class Recollection:
+    rows: Rows
+    """Every row as it was when the keys were last read, with those in flight brought up to date."""
+    in_flight: frozenset[Key]
+    seen_at: datetime
+    keys_read_at: datetime
+    newest_update: datetime | None
+
+
+@dataclass(slots=True)
+class Difference:
+    gone: list[Key] = field(default_factory=list)
+    expanded: list[Key] = field(default_factory=list)
+    """Placeholders that gave way to map indexes."""
+    collapsed: list[Key] = field(default_factory=list)
+    """Map indexes that gave way to a new placeholder."""
+    replaced: list[Key] = field(default_factory=list)
+    """Rows with a new id and no later try: perhaps lost, and made anew by the scheduler."""
+
+    @property
+    def needs_inspection(self) -> bool:
+        return bool(self.gone or self.collapsed or self.replaced)
+
+
+def compare(before: Rows, now: Rows) -> Difference:
+    difference = Difference()
+    indexes = indexes_of(now)
+    for key, old in before.items():
+        if new := now.get(key):
+            if _looks_replaced(old, new):
+                difference.replaced.append(key)
+            continue
+        siblings = indexes.get((key.task_id, key.iteration))
+        if siblings and key.map_index == UNMAPPED:
+            difference.expanded.append(key)
+        elif siblings == {UNMAPPED} and key._replace(map_index=UNMAPPED) not in before:
+            difference.collapsed.append(key)
+        else:
+            difference.gone.append(key)
+    return difference
+
+
+def has_gone_back(recollection: Recollection, difference: Difference, now: Rows) -> bool:
+    """Whether what stands in a row's place is older than the row, as after a restore."""
+    stand_ins = [
+        *(now[key] for key in difference.replaced),
+        *(now[key._replace(map_index=UNMAPPED)] for key in difference.collapsed),
+    ]
+    newest = recollection.newest_update
+    return newest is not None and any((row.updated_at or newest) < newest for row in stand_ins)
+
+
+def was_made_anew(
+    old: Row, last_try_in_history: int, archived: Sequence[ArchivedTry] | None
+) -> bool:
+    """A retry or a clear keeps a record of the try that it ends. A loss keeps none."""
+    if archived is not None:
+        return all(each.id_tail != old.id_tail for each in archived)
+    return last_try_in_history < old.try_number
+
+
+def overlay(keys: Rows, in_flight: Rows) -> Rows:
+    """Add later sightings to the keys. Expansion renames a placeholder without a new id."""
+    rows = dict(keys)
+    for key in in_flight.keys() - keys.keys():
+        if key.map_index == 0:
+            rows.pop(key._replace(map_index=UNMAPPED), None)
+    return rows | in_flight
+
+
+def _looks_replaced(old: Row, new: Row) -> bool:
+    if not old.id_tail or old.id_tail == new.id_tail or old.try_number < 1:
+        return False
+    return new.try_number < old.try_number or (
+        new.try_number == old.try_number and new.state not in BETWEEN_TRIES
+    )

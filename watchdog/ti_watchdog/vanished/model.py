@@ -1,0 +1,141 @@
+"""Runs and their rows, in one form for every release of Airflow."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple
+
+from ti_watchdog.metadb.packed import FIELD, RECORD, records
+from ti_watchdog.timestamps import as_utc
+
+NO_STATE = "none"
+UNMAPPED = -1
+IN_FLIGHT = (
+    "scheduled",
+    "queued",
+    "running",
+    "deferred",
+    "restarting",
+    "up_for_retry",
+    "up_for_reschedule",
+    "awaiting_input",
+)
+FINISHED = ("success", "failed", "skipped", "upstream_failed", "removed")
+ACTIVE_RUN = ("queued", "running")
+
+
+class Key(NamedTuple):
+    """A task instance within its run."""
+
+    task_id: str
+    map_index: int = UNMAPPED
+    iteration: int = 0
+    """The pass of a loop, from 1. Always 0 before Airflow 3.4."""
+
+    def __str__(self) -> str:
+        index = f"[{self.map_index}]" if self.map_index != UNMAPPED else ""
+        return self.task_id + index + (f" (pass {self.iteration})" if self.iteration else "")
+
+
+class Row(NamedTuple):
+    state: str
+    try_number: int
+    id_tail: str
+    """The random end of the row's id, which changes with each try. Empty in Airflow 2."""
+    trigger_id: int | None
+    started: str = ""
+    ended: str = ""
+    updated: str = ""
+
+    @property
+    def start_date(self) -> datetime | None:
+        return as_utc(self.started or None)
+
+    @property
+    def end_date(self) -> datetime | None:
+        return as_utc(self.ended or None)
+
+    @property
+    def updated_at(self) -> datetime | None:
+        return as_utc(self.updated or None)
+
+
+Rows = dict[Key, Row]
+Indexes = dict[tuple[str, int], set[int]]
+"""The map indexes that have a row, by task and iteration."""
+
+
+class RunRef(NamedTuple):
+    id: int
+    dag_id: str
+    run_id: str
+
+    @property
+    def group(self) -> str:
+        return "run:" + hashlib.sha256(json.dumps(self).encode()).hexdigest()[:20]
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    ref: RunRef
+    state: str | None
+    run_type: str
+    logical_date: datetime | None
+    start_date: datetime | None
+    end_date: datetime | None
+    updated_at: datetime | None
+    born_at: datetime | None
+    """Its creation, or where Airflow does not keep that, its latest queueing or start."""
+    version: str | None
+    """The DAG version that it was created with; in Airflow 2, the DAG's hash."""
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in ACTIVE_RUN
+
+    @property
+    def ended_at(self) -> datetime | None:
+        return None if self.is_active else self.end_date or self.updated_at
+
+
+def unpack_rows(packed: str) -> Rows:
+    """Read records of `state, try, id, trigger, [start, end, update,] index, iteration, task`."""
+    rows = {}
+    for record in records(packed):
+        state, tries, id_tail, trigger_id, *dates, index, iteration, task_id = record.split(FIELD)
+        row = Row(state, int(tries), id_tail, int(trigger_id) or None, *dates)
+        rows[Key(task_id, int(index), int(iteration))] = row
+    return rows
+
+
+def pack_rows(rows: Iterable[tuple[Key, Row]]) -> str:
+    """Write rows, without their dates, as the server would."""
+    return RECORD.join(
+        FIELD.join(
+            map(str, (*row[:3], row.trigger_id or 0, key.map_index, key.iteration, key.task_id))
+        )
+        for key, row in rows
+    )
+
+
+def unpack_indexes(packed: str) -> Indexes:
+    """Read only the keys of packed rows."""
+    indexes: Indexes = {}
+    for record in records(packed):
+        index, iteration, task_id = record.rsplit(FIELD, 3)[-3:]
+        indexes.setdefault((task_id, int(iteration)), set()).add(int(index))
+    return indexes
+
+
+def indexes_of(keys: Iterable[Key]) -> Indexes:
+    indexes: Indexes = {}
+    for task_id, index, iteration in keys:
+        indexes.setdefault((task_id, iteration), set()).add(index)
+    return indexes
+
+
+def first_start(rows: Rows) -> datetime | None:
+    # Every server writes times so that text order is time order.
+    return as_utc(min((row.started for row in rows.values() if row.started), default=None))

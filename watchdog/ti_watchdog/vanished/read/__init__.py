@@ -1,0 +1,1 @@
+"""The SQL of the check. Everything here returns plain values."""

@@ -1,0 +1,168 @@
+"""Airflow's `log` table, which outlives a row. Its `extra` column is never read."""
+
+from collections.abc import Collection, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from ti_watchdog.metadb.packed import FIELD, pack, records, whole
+from ti_watchdog.metadb.schema import Schema
+from ti_watchdog.metadb.snapshot import Snapshot
+from ti_watchdog.timestamps import as_utc
+from ti_watchdog.vanished.model import Key, Run
+
+LIFECYCLE = [
+    "running",
+    "deferred",
+    "success",
+    "failed",
+    "skipped",
+    "up_for_retry",
+    "up_for_reschedule",
+    "awaiting_input",
+]
+# Events only ever add evidence, so a run that has more is still judged soundly on these.
+MOST_EVENTS = 60_000
+MOST_OPERATIONS = 1000
+
+# A request's audit row has no map index, even where its event is called `success`.
+TASK_EVENTS = """
+SELECT COUNT(*), {packed} FROM (
+    SELECT dttm, event, {try_number} AS try_number, map_index, task_id FROM log {index}
+    WHERE dag_id = :dag_id AND task_id IN :tasks AND {run_column} = :run AND dttm >= :since
+      AND event IN :events AND map_index IS NOT NULL
+    LIMIT :most) e
+"""
+LOGGED_KEYS = """
+SELECT DISTINCT {run_column}, task_id, map_index FROM log {index}
+WHERE dag_id = :dag_id AND task_id IN :tasks AND {run_column} IN :runs AND dttm >= :since
+  AND event IN :events AND map_index IS NOT NULL
+"""
+OPERATIONS = """
+SELECT dttm, event, dag_id, task_id, {run_id} FROM log {index}
+WHERE event IN :events AND dttm >= :since ORDER BY id DESC LIMIT :most
+"""
+FIRST_ENTRY = "SELECT id, dttm FROM log ORDER BY id LIMIT 1"
+LAST_ENTRY = "SELECT id, dttm FROM log ORDER BY id DESC LIMIT 1"
+ENTRY = "SELECT id, dttm FROM log WHERE id = :id"
+RUNS_LOGGED = """
+SELECT DISTINCT dag_id, run_id FROM log
+WHERE id > :after AND id <= :through AND dag_id IS NOT NULL AND run_id IS NOT NULL
+"""
+RUNS_LOGGED_BY_DATE = """
+SELECT DISTINCT dr.dag_id, dr.run_id FROM log l
+JOIN dag_run dr ON dr.dag_id = l.dag_id AND dr.execution_date = l.execution_date
+WHERE l.id > :after AND l.id <= :through
+"""
+
+
+class Event(NamedTuple):
+    at: datetime
+    name: str
+    try_number: int | None
+
+
+class Operation(NamedTuple):
+    """Something that a person or a job asked for. It shows intent, not success."""
+
+    at: datetime
+    name: str
+    dag_id: str | None
+    task_id: str | None
+    run_id: str | None
+
+
+class Entry(NamedTuple):
+    id: int
+    at: datetime | None
+
+
+def task_events(
+    snapshot: Snapshot, run: Run, tasks: Collection[str], since: datetime
+) -> dict[Key, list[Event]]:
+    """Oldest first. `since` leaves out a deleted run that had the same name."""
+    if not tasks:
+        return {}
+    schema = snapshot.schema
+    sql = TASK_EVENTS.format(
+        packed=pack(snapshot, "dttm", "event", "try_number", "map_index", "task_id"),
+        try_number="COALESCE(try_number, -1)" if schema.has("log", "try_number") else "-1",
+        run_column=_run_column(schema),
+        index=schema.using("idx_log_task_instance"),
+    )
+    count, packed = snapshot.rows(
+        sql,
+        dag_id=run.ref.dag_id,
+        tasks=list(tasks),
+        run=_run_value(schema, run),
+        since=since,
+        events=LIFECYCLE,
+        most=MOST_EVENTS,
+    )[0]
+    events: dict[Key, list[Event]] = {}
+    for record in records(whole(packed, count)):
+        at, name, tries, index, task_id = record.split(FIELD)
+        event = Event(as_utc(at), name, int(tries) if tries != "-1" else None)
+        events.setdefault(Key(task_id, int(index)), []).append(event)
+    return {key: sorted(each, key=lambda event: event.at) for key, each in events.items()}
+
+
+def logged_keys(
+    snapshot: Snapshot, runs: Sequence[Run], tasks: Collection[str], since: datetime
+) -> dict[int, set[Key]]:
+    """By `dag_run.id`, for runs of one DAG."""
+    schema = snapshot.schema
+    by_value = {_run_value(schema, run): run.ref.id for run in runs}
+    rows = snapshot.rows(
+        LOGGED_KEYS.format(
+            run_column=_run_column(schema), index=schema.using("idx_log_task_instance")
+        ),
+        dag_id=runs[0].ref.dag_id,
+        tasks=list(tasks),
+        runs=list(by_value),
+        since=since,
+        events=LIFECYCLE,
+    )
+    keys: dict[int, set[Key]] = {}
+    for value, task_id, index in rows:
+        if run := by_value.get(value if schema.has("log", "run_id") else as_utc(value)):
+            keys.setdefault(run, set()).add(Key(task_id, index))
+    return keys
+
+
+def operations(snapshot: Snapshot, names: Collection[str], since: datetime) -> list[Operation]:
+    sql = OPERATIONS.format(
+        run_id=snapshot.schema.column_or_null("log", "run_id"),
+        index=snapshot.schema.using("idx_log_event"),
+    )
+    rows = snapshot.rows(sql, events=list(names), since=since, most=MOST_OPERATIONS)
+    return [Operation(as_utc(at), *rest) for at, *rest in rows]
+
+
+def first_entry(snapshot: Snapshot) -> Entry | None:
+    return _entry(snapshot, FIRST_ENTRY)
+
+
+def last_entry(snapshot: Snapshot) -> Entry | None:
+    return _entry(snapshot, LAST_ENTRY)
+
+
+def entry(snapshot: Snapshot, entry_id: int) -> Entry | None:
+    return _entry(snapshot, ENTRY, id=entry_id)
+
+
+def runs_logged(snapshot: Snapshot, after: int, through: int) -> set[tuple[str, str]]:
+    sql = RUNS_LOGGED if snapshot.schema.has("log", "run_id") else RUNS_LOGGED_BY_DATE
+    return {tuple(row) for row in snapshot.rows(sql, after=after, through=through)}
+
+
+def _entry(snapshot: Snapshot, sql: str, **parameters: object) -> Entry | None:
+    rows = snapshot.rows(sql, **parameters)
+    return Entry(rows[0][0], as_utc(rows[0][1])) if rows else None
+
+
+def _run_column(schema: Schema) -> str:
+    return "run_id" if schema.has("log", "run_id") else "execution_date"
+
+
+def _run_value(schema: Schema, run: Run) -> str | datetime | None:
+    return run.ref.run_id if schema.has("log", "run_id") else run.logical_date

@@ -1,0 +1,151 @@
+"""The task instances of runs, packed as `model.unpack_rows` reads them."""
+
+from collections.abc import Collection
+from datetime import datetime
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ti_watchdog.metadb.packed import FIELD, checksum, pack, records, text_or_empty, whole
+from ti_watchdog.metadb.snapshot import Snapshot
+from ti_watchdog.timestamps import as_utc
+from ti_watchdog.vanished.model import IN_FLIGHT, NO_STATE, Key, RunRef
+
+ROWS_OF_RUNS = """
+SELECT dr.id, COUNT(*), {packed}, {fingerprint}, MAX(ti.updated_at), {versions}
+FROM dag_run dr
+{join} task_instance ti {index} ON ti.dag_id = dr.dag_id AND ti.run_id = dr.run_id {regions}
+WHERE dr.id IN :ids AND {live}
+GROUP BY dr.id
+"""
+ROWS_IN_FLIGHT = """
+SELECT ti.dag_id, ti.run_id, COUNT(*), {packed}
+FROM task_instance ti {index} {regions}
+WHERE ti.state IN :states AND {live}
+GROUP BY ti.dag_id, ti.run_id
+"""
+ARCHIVED_TRIES = """
+SELECT COUNT(*), {packed} FROM task_instance ti {regions}
+WHERE ti.dag_id = :dag_id AND ti.run_id = :run_id AND ti.task_id IN :tasks
+  AND ti.working_set IS NULL
+"""
+TRIES_IN_HISTORY = """
+SELECT task_id, map_index, MAX(try_number) FROM task_instance_history
+WHERE dag_id = :dag_id AND run_id = :run_id AND task_id IN :tasks GROUP BY task_id, map_index
+"""
+
+
+class Detail(Enum):
+    KEYS = auto()
+    STATES = auto()
+    DATES = auto()
+
+
+class PackedRows(NamedTuple):
+    text: str = ""
+    fingerprint: str = "0:0"
+    newest_update: datetime | None = None
+    versions: frozenset[str] = frozenset()
+
+
+class ArchivedTry(NamedTuple):
+    id_tail: str
+    is_superseded: bool
+    archived_at: datetime | None
+
+
+def fingerprint_of_rows(snapshot: Snapshot) -> str:
+    """SQL for `count:checksum`, over the primary key. In Airflow 3 that changes with each try."""
+    has_id = snapshot.schema.has("task_instance", "id")
+    identity = "ti.id || ''" if has_id else "ti.task_id || ':' || ti.map_index"
+    return f"COUNT(*) || ':' || {checksum(snapshot, identity)}"
+
+
+def read_rows(snapshot: Snapshot, ids: Collection[int], detail: Detail) -> dict[int, PackedRows]:
+    """By `dag_run.id`, for every id that was asked for."""
+    schema = snapshot.schema
+    sql = ROWS_OF_RUNS.format(
+        packed=pack(snapshot, *_fields(snapshot, detail)),
+        fingerprint="''" if detail is Detail.KEYS else fingerprint_of_rows(snapshot),
+        versions=_distinct_versions(snapshot),
+        join=snapshot.join_in_order,
+        index=schema.using("ti_dag_run"),
+        regions=schema.region_join,
+        live=schema.live(),
+    )
+    found = dict.fromkeys(ids, PackedRows())
+    for run, count, packed, fingerprint, newest, versions in snapshot.rows(sql, ids=list(ids)):
+        named = frozenset(versions.split(",") if versions else ())
+        found[run] = PackedRows(whole(packed, count), fingerprint, as_utc(newest), named)
+    return found
+
+
+def rows_in_flight(snapshot: Snapshot) -> dict[tuple[str, str], str]:
+    """By DAG and run id."""
+    schema = snapshot.schema
+    sql = ROWS_IN_FLIGHT.format(
+        packed=pack(snapshot, *_fields(snapshot, Detail.STATES)),
+        index=schema.using("ti_current_state" if schema.has_regions else "ti_state"),
+        regions=schema.region_join,
+        live=schema.live(),
+    )
+    return {
+        (dag_id, run_id): whole(packed, count)
+        for dag_id, run_id, count, packed in snapshot.rows(sql, states=list(IN_FLIGHT))
+    }
+
+
+def archived_tries(
+    snapshot: Snapshot, run: RunRef, tasks: Collection[str]
+) -> dict[Key, list[ArchivedTry]]:
+    """From 3.4, where a trigger's cascade leaves a row's earlier tries behind."""
+    if not snapshot.schema.has_regions or not tasks:
+        return {}
+    fields = _id_tail(snapshot), *map(text_or_empty, ("ti.archived_reason", "ti.updated_at"))
+    sql = ARCHIVED_TRIES.format(
+        packed=pack(snapshot, *fields, *_fields(snapshot, Detail.KEYS)),
+        regions=snapshot.schema.region_join,
+    )
+    count, packed = snapshot.rows(sql, dag_id=run.dag_id, run_id=run.run_id, tasks=list(tasks))[0]
+    tries: dict[Key, list[ArchivedTry]] = {}
+    for record in records(whole(packed, count)):
+        id_tail, reason, updated, index, iteration, task_id = record.split(FIELD)
+        tries.setdefault(Key(task_id, int(index), int(iteration)), []).append(
+            ArchivedTry(id_tail, reason == "superseded", as_utc(updated or None))
+        )
+    return tries
+
+
+def tries_in_history(snapshot: Snapshot, run: RunRef, tasks: Collection[str]) -> dict[Key, int]:
+    """The last try that a retry or a clear recorded. The history dies with its row."""
+    if not snapshot.schema.has("task_instance_history") or not tasks:
+        return {}
+    rows = snapshot.rows(TRIES_IN_HISTORY, dag_id=run.dag_id, run_id=run.run_id, tasks=list(tasks))
+    return {Key(task_id, index): last_try for task_id, index, last_try in rows}
+
+
+def _fields(snapshot: Snapshot, detail: Detail) -> list[str]:
+    fields = []
+    if detail is not Detail.KEYS:
+        fields += [
+            f"COALESCE(ti.state, '{NO_STATE}')",
+            "COALESCE(ti.try_number, 0)",
+            _id_tail(snapshot),
+            "COALESCE(ti.trigger_id, 0)",
+        ]
+    if detail is Detail.DATES:
+        fields += map(text_or_empty, ("ti.start_date", "ti.end_date", "ti.updated_at"))
+    return [*fields, snapshot.schema.map_index, snapshot.schema.iteration, "ti.task_id"]
+
+
+def _id_tail(snapshot: Snapshot) -> str:
+    if not snapshot.schema.has("task_instance", "id"):
+        return "''"
+    return "substr(ti.id, -8)" if snapshot.dialect == "sqlite" else "RIGHT(ti.id || '', 8)"
+
+
+def _distinct_versions(snapshot: Snapshot) -> str:
+    if not snapshot.schema.has_versions:
+        return "NULL"
+    if snapshot.dialect == "postgresql":
+        return "string_agg(DISTINCT ti.dag_version_id || '', ',')"
+    return "GROUP_CONCAT(DISTINCT ti.dag_version_id)"

@@ -1,0 +1,148 @@
+"""Which runs there are, and a cheap fingerprint of each one's rows."""
+
+from collections.abc import Collection
+from datetime import datetime
+from typing import NamedTuple
+
+from ti_watchdog.metadb.schema import Schema
+from ti_watchdog.metadb.snapshot import Snapshot
+from ti_watchdog.timestamps import as_utc
+from ti_watchdog.vanished.model import Run, RunRef
+from ti_watchdog.vanished.read.rows import fingerprint_of_rows
+
+# OR rather than IN, because PostgreSQL has one partial index for each state.
+ACTIVE_RUNS = """
+SELECT id, dag_id, run_id FROM dag_run {index} WHERE state = 'running' OR state = 'queued'
+"""
+RUNS = """
+SELECT id, dag_id, run_id, state, run_type, {logical_date}, start_date, end_date, updated_at,
+       queued_at, {created_at}, {version}
+FROM dag_run WHERE id IN :ids
+"""
+# The index holds the primary key, so MySQL reads no row of task_instance for this.
+FINGERPRINT = """
+SELECT {fingerprint} FROM task_instance ti {index}
+WHERE ti.dag_id = dr.dag_id AND ti.run_id = dr.run_id AND {live}
+"""
+PULSES = """
+SELECT id, dag_id, run_id, {incarnation}, state, updated_at, ({fingerprint})
+FROM dag_run dr WHERE id IN :ids
+"""
+LAST_ID = "SELECT MAX(id) FROM dag_run"
+IDS_AFTER = "SELECT id FROM dag_run WHERE id > :after ORDER BY id LIMIT :most"
+EXISTING_IDS = "SELECT id FROM dag_run WHERE id IN :ids"
+IDS_BY_NAME = """
+SELECT id, dag_id, run_id FROM dag_run WHERE dag_id IN :dag_ids AND run_id IN :run_ids
+"""
+# No date of dag_run that a clear moves has an index, so the window is read in ranges of ids.
+RUNS_IN_WINDOW = """
+SELECT id, dag_id FROM dag_run
+WHERE id >= :first AND id < :after
+  AND (state IN ('queued', 'running') OR :everything = 1
+       OR end_date >= :since OR start_date >= :since
+       OR (end_date IS NULL AND updated_at >= :since))
+"""
+NEXT_ID = "SELECT MIN(id) FROM dag_run WHERE id >= :first"
+KNOWN_DAGS = "SELECT dag_id FROM dag WHERE dag_id IN :dag_ids"
+MAX_ACTIVE_RUNS = "SELECT max_active_runs FROM dag WHERE dag_id = :dag_id"
+
+
+class Pulse(NamedTuple):
+    """What each poll reads of a run."""
+
+    ref: RunRef
+    incarnation: str
+    """Tells a run from a deleted one with the same id, which only SQLite hands out again."""
+    state: str | None
+    updated_at: datetime | None
+    fingerprint: str
+
+
+def required_tables(schema: Schema) -> list[str]:
+    """Without one of these, an ordinary removal could look like a loss."""
+    tables = ["dag", "job", "log", "serialized_dag", "trigger"]
+    if schema.has_regions:
+        return [*tables, "dynamic_region"]
+    return [*tables, "task_instance_history"] if schema.has_versions else tables
+
+
+def active_runs(snapshot: Snapshot) -> list[RunRef]:
+    sql = ACTIVE_RUNS.format(index=snapshot.schema.using("idx_dag_run_running_dags"))
+    return [RunRef(*row) for row in snapshot.rows(sql)]
+
+
+def read_runs(snapshot: Snapshot, ids: Collection[int]) -> list[Run]:
+    schema = snapshot.schema
+    sql = RUNS.format(
+        logical_date="logical_date" if schema.has("dag_run", "logical_date") else "execution_date",
+        created_at=schema.column_or_null("dag_run", "created_at"),
+        version="created_dag_version_id || ''" if schema.has_versions else "dag_hash",
+    )
+    runs = []
+    for row in snapshot.rows(sql, ids=list(ids)):
+        logical, start, end, updated, queued, created = map(as_utc, row[5:11])
+        born = min(filter(None, (created, queued, start)), default=None)
+        runs.append(
+            Run(RunRef(*row[:3]), row[3], row[4], logical, start, end, updated, born, row[11])
+        )
+    return runs
+
+
+def read_pulses(snapshot: Snapshot, ids: Collection[int]) -> list[Pulse]:
+    schema = snapshot.schema
+    fingerprint = FINGERPRINT.format(
+        fingerprint=fingerprint_of_rows(snapshot),
+        index=schema.using("ti_current_dag_run" if schema.has_regions else "ti_dag_run"),
+        live=schema.live(),
+    )
+    created_at = schema.column_or_null("dag_run", "created_at")
+    incarnation = f"COALESCE({created_at}, queued_at, '')" if snapshot.dialect == "sqlite" else "''"
+    rows = snapshot.rows(
+        PULSES.format(incarnation=incarnation, fingerprint=fingerprint), ids=list(ids)
+    )
+    return [Pulse(RunRef(*row[:3]), row[3], row[4], as_utc(row[5]), row[6]) for row in rows]
+
+
+def last_id(snapshot: Snapshot) -> int:
+    return snapshot.value(LAST_ID) or 0
+
+
+def ids_after(snapshot: Snapshot, after: int, most: int) -> list[int]:
+    return [run for (run,) in snapshot.rows(IDS_AFTER, after=after, most=most)]
+
+
+def existing_ids(snapshot: Snapshot, ids: Collection[int]) -> set[int]:
+    return {run for (run,) in snapshot.rows(EXISTING_IDS, ids=list(ids))} if ids else set()
+
+
+def ids_by_name(
+    snapshot: Snapshot, names: Collection[tuple[str, str]]
+) -> dict[tuple[str, str], int]:
+    if not names:
+        return {}
+    dag_ids, run_ids = (sorted(set(column)) for column in zip(*names, strict=True))
+    rows = snapshot.rows(IDS_BY_NAME, dag_ids=dag_ids, run_ids=run_ids)
+    return {(dag_id, run_id): run for run, dag_id, run_id in rows if (dag_id, run_id) in names}
+
+
+def runs_in_window(
+    snapshot: Snapshot, since: datetime | None, first: int, span: int
+) -> tuple[list[tuple[int, str]], int | None]:
+    """The id and DAG of each such run among `span` ids, and the first id after them."""
+    rows = snapshot.rows(
+        RUNS_IN_WINDOW,
+        first=first,
+        after=first + span,
+        since=since or snapshot.now,
+        everything=int(since is None),
+    )
+    return [tuple(row) for row in rows], snapshot.value(NEXT_ID, first=first + span)
+
+
+def known_dags(snapshot: Snapshot, dag_ids: Collection[str]) -> set[str]:
+    return {dag_id for (dag_id,) in snapshot.rows(KNOWN_DAGS, dag_ids=list(dag_ids))}
+
+
+def max_active_runs(snapshot: Snapshot, dag_id: str) -> int | None:
+    limit: int | None = snapshot.value(MAX_ACTIVE_RUNS, dag_id=dag_id)
+    return limit

@@ -1,0 +1,135 @@
+"""What a run's missing rows have done to it."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from functools import cached_property
+from typing import NamedTuple
+
+from ti_watchdog.incident import Json
+from ti_watchdog.vanished.detect.case import Case
+from ti_watchdog.vanished.model import FINISHED, IN_FLIGHT, NO_STATE, Key, Row
+from ti_watchdog.vanished.structure import Task
+from ti_watchdog.vanished.terms import Outcome
+
+HAS_RUN = frozenset({"success", "failed", *IN_FLIGHT})
+FAILED = ("failed", "upstream_failed")
+# Trigger rules that one finished parent satisfies. Every other rule but `always` needs them all.
+SATISFIED_BY = {
+    "one_success": ("success",),
+    "one_failed": FAILED,
+    "one_done": ("success", "failed"),
+}
+MOST_INDEXES_IN_GRAPH = 1000
+
+
+class Impact(NamedTuple):
+    ran_without_upstream: tuple[str, ...]
+    stranded: tuple[str, ...]
+
+
+class Aftermath:
+    def __init__(self, case: Case, missing: Collection[Key], succeeded: Collection[str]) -> None:
+        """`succeeded` names the tasks whose missing rows had done their work before they went."""
+        self.case = case
+        self._missing = missing
+        self._succeeded = succeeded
+        self._tasks = case.structure.current.tasks if case.structure.current else {}
+        self._impacts: dict[str, Impact] = {}
+        self.rows_by_task: dict[str, dict[Key, Row]] = {}
+        for key, row in case.rows.items():
+            self.rows_by_task.setdefault(key.task_id, {})[key] = row
+        self._states = {
+            task_id: Counter(row.state for row in rows.values())
+            for task_id, rows in self.rows_by_task.items()
+        }
+
+    @cached_property
+    def state_counts(self) -> dict[str, int]:
+        return dict(sorted(Counter(row.state for row in self.case.rows.values()).items()))
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        if self.case.run.is_active:
+            return Outcome.STRANDED if self._can_never_end() else Outcome.RUN_ACTIVE
+        if self.case.run.state == "success":
+            return Outcome.SILENT_SUCCESS
+        has_failed_task = any(state in self.state_counts for state in FAILED)
+        return Outcome.FAILED if has_failed_task else Outcome.FAILED_WITHOUT_FAILED_TASK
+
+    def impact(self, task_id: str) -> Impact:
+        if task_id not in self._impacts:
+            ran = self._reachable(task_id, lambda child: bool(HAS_RUN & self._states_of(child)))
+            stranded = self._reachable(task_id, self._blocked.__contains__)
+            self._impacts[task_id] = Impact(() if task_id in self._succeeded else ran, stranded)
+        return self._impacts[task_id]
+
+    def graph(self) -> Json:
+        lost: dict[str, list[int]] = {}
+        for key in sorted(self._missing):
+            lost.setdefault(key.task_id, []).append(key.map_index)
+        ran = {child for task_id in lost for child in self.impact(task_id).ran_without_upstream}
+        return {
+            "tasks": [
+                {
+                    "task_id": task_id,
+                    "downstream": sorted(task.downstream) if task else [],
+                    "states": dict(self._states.get(task_id, {})),
+                    "lost": lost.get(task_id, [])[:MOST_INDEXES_IN_GRAPH],
+                    "mapped": bool(task and task.is_mapped),
+                    "ran_without_upstream": task_id in ran,
+                    "stranded": task_id in self._blocked,
+                }
+                for task_id in sorted({*self._tasks, *self._states, *lost})
+                for task in [self._tasks.get(task_id)]
+            ]
+        }
+
+    def _can_never_end(self) -> bool:
+        """Airflow fails a run that cannot go on, unless a waiting task has a limit."""
+        structure = self.case.structure.current
+        if self.case.run.state != "running" or not structure or structure.has_timeout:
+            return False
+        unfinished = {name for name, states in self._states.items() if states.keys() - FINISHED}
+        return unfinished <= self._blocked and any(self._tasks[n].has_limit for n in unfinished)
+
+    @cached_property
+    def _blocked(self) -> set[str]:
+        """Tasks that wait, directly or not, for a task that has no row."""
+        holes = {key.task_id for key in self._missing} - self._states.keys()
+        blocked: set[str] = set()
+        pending = [child for task_id in holes for child in self._children(task_id)]
+        while pending:
+            task_id = pending.pop()
+            is_waiting = task_id not in blocked and self._states_of(task_id) == {NO_STATE}
+            if is_waiting and self._is_held_up(self._tasks[task_id], holes, blocked):
+                blocked.add(task_id)
+                pending += self._children(task_id)
+        return blocked
+
+    def _is_held_up(self, task: Task, holes: set[str], blocked: set[str]) -> bool:
+        if task.trigger_rule == "always":
+            return False
+        # With any mapped parent Airflow counts rows instead of tasks, and so misses a hole.
+        counts_rows = any(self._tasks[name].is_mapped for name in task.upstream)
+        stuck = {n for n in task.upstream if n in blocked or (n in holes and not counts_rows)}
+        if satisfying := SATISFIED_BY.get(task.trigger_rule):
+            others = {s for name in set(task.upstream) - stuck for s in self._states_of(name)}
+            return bool(stuck) and others <= set(FINISHED) - set(satisfying)
+        return bool(stuck)
+
+    def _reachable(self, task_id: str, is_affected: Callable[[str], bool]) -> tuple[str, ...]:
+        reached: set[str] = set()
+        pending = self._children(task_id)
+        while pending:
+            child = pending.pop()
+            if child not in reached and is_affected(child):
+                reached.add(child)
+                pending += self._children(child)
+        return tuple(sorted(reached))
+
+    def _children(self, task_id: str) -> list[str]:
+        task = self._tasks.get(task_id)
+        return [child for child in task.downstream if child in self._tasks] if task else []
+
+    def _states_of(self, task_id: str) -> set[str]:
+        return set(self._states.get(task_id, ()))

@@ -1,0 +1,210 @@
+"""Writes a run's losses as incidents, and brings stored ones up to date."""
+
+from collections import Counter
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
+
+from ti_watchdog.incident import Confidence, Incident, Json, Kind, Status, incident_id
+from ti_watchdog.timestamps import iso
+from ti_watchdog.vanished.detect.case import Case
+from ti_watchdog.vanished.detect.judge import Loss
+from ti_watchdog.vanished.model import IN_FLIGHT, Key, RunRef
+from ti_watchdog.vanished.report.aftermath import HAS_RUN, Aftermath
+from ti_watchdog.vanished.report.recovery import recovery_for
+from ti_watchdog.vanished.terms import Outcome, Resolution
+
+MOST_TASKS_NAMED = 50
+MOST_EVENTS_SHOWN = 20
+MOST_JOBS_SHOWN = 20
+OUTCOME_TEXT = {
+    Outcome.RUN_ACTIVE: "the run is still active",
+    Outcome.SILENT_SUCCESS: "the run succeeded without it",
+    Outcome.FAILED_WITHOUT_FAILED_TASK: "the run failed with no failed task",
+    Outcome.FAILED: "the run failed",
+    Outcome.STRANDED: "the run can never end and holds a max_active_runs slot",
+    Outcome.RECREATED: "its row has been created again",
+}
+
+
+def loss_id(run: RunRef, key: Key) -> str:
+    iteration = (key.iteration,) if key.iteration else ()
+    return incident_id(Kind.VANISHED, *run, key.task_id, key.map_index, *iteration)
+
+
+def key_of(incident: Incident) -> Key:
+    assert incident.task_id is not None
+    assert incident.map_index is not None
+    return Key(incident.task_id, incident.map_index, incident.evidence.get("iteration", 0))
+
+
+def resolved(incident: Incident, resolution: Resolution) -> Incident:
+    return replace(incident, status=Status.RESOLVED, resolution=resolution.value)
+
+
+def had_succeeded(case: Case, key: Key) -> bool:
+    if events := case.events_of(key):
+        return events[-1].name == "success"
+    row = case.remembered(key)
+    return bool(row and row.state == "success")
+
+
+class Reporter:
+    def __init__(self, aftermath: Aftermath, now: datetime) -> None:
+        self._aftermath = aftermath
+        self._case = aftermath.case
+        self._now = now
+        self._progress_by_task: dict[tuple[str, bool], Json] = {}
+
+    def opened(self, loss: Loss) -> Incident:
+        case, key = self._case, loss.key
+        row = case.remembered(key)
+        trigger_id = row and row.trigger_id
+        evidence = {
+            **({"iteration": key.iteration} if key.iteration else {}),
+            "witnesses": [witness.value for witness in loss.witnesses],
+            "reasons": list(loss.reasons),
+            "last_seen": self._last_seen(key),
+            "trigger": {"id": trigger_id, "gone": trigger_id not in case.traces.surviving_triggers}
+            if trigger_id
+            else None,
+            "task_counts": self._task_counts,
+            "log_events": [
+                {"at": iso(event.at), "event": event.name, "try_number": event.try_number}
+                for event in case.events_of(key)[-MOST_EVENTS_SHOWN:]
+            ],
+            "jobs": [job.to_json() for job in case.jobs[:MOST_JOBS_SHOWN]],
+        }
+        incident = Incident(
+            id=loss_id(case.run.ref, key),
+            kind=Kind.VANISHED,
+            confidence=loss.confidence,
+            detected_at=self._now,
+            summary="",
+            dag_id=case.run.ref.dag_id,
+            run_id=case.run.ref.run_id,
+            task_id=key.task_id,
+            map_index=key.map_index,
+            cause=loss.cause.value,
+            group=case.run.ref.group,
+            evidence=evidence,
+        )
+        return self.updated(incident)
+
+    def updated(self, incident: Incident) -> Incident:
+        """What was seen at the time stays; the run, the impact and the recovery move on."""
+        outcome = self._aftermath.outcome
+        return replace(
+            incident,
+            outcome=outcome.value,
+            summary=_summary(incident, outcome),
+            evidence=incident.evidence | self.progress(key_of(incident)),
+        )
+
+    def row_back(self, incident: Incident) -> Incident:
+        evidence = incident.evidence | {"run": self._run}
+        if ran := self._ran_before_it(incident):
+            evidence["warning"] = (
+                f"The row is back, but {', '.join(ran)} ran without it and did not run again."
+            )
+        outcome = Outcome.RECREATED
+        return replace(
+            resolved(incident, Resolution.ROW_BACK),
+            outcome=outcome.value,
+            summary=_summary(incident, outcome),
+            evidence=evidence,
+        )
+
+    def progress(self, key: Key) -> Json:
+        task = key.task_id, bool(key.iteration)
+        if task not in self._progress_by_task:
+            self._progress_by_task[task] = {
+                "run": self._run,
+                "impact": self._impact(key),
+                "recovery": recovery_for(self._aftermath, key),
+            }
+        return self._progress_by_task[task]
+
+    @cached_property
+    def _run(self) -> Json:
+        run = self._case.run
+        return {
+            "id": run.ref.id,
+            "state": run.state,
+            "run_type": run.run_type,
+            "logical_date": iso(run.logical_date),
+            "start_date": iso(run.start_date),
+            "end_date": iso(run.end_date),
+        }
+
+    @cached_property
+    def _task_counts(self) -> Json:
+        before = None
+        if recollection := self._case.recollection:
+            before = Counter(
+                row.state if key in recollection.in_flight else "not_in_flight"
+                for key, row in recollection.rows.items()
+            )
+        return {
+            "before": before and dict(sorted(before.items())),
+            "before_total": before and before.total(),
+            "after": self._aftermath.state_counts,
+            "after_total": len(self._case.rows),
+        }
+
+    def _impact(self, key: Key) -> Json:
+        ran, stranded = self._aftermath.impact(key.task_id)
+        can_never_end = self._aftermath.outcome is Outcome.STRANDED
+        return {
+            "ran_without_upstream": list(ran[:MOST_TASKS_NAMED]),
+            "ran_without_upstream_total": len(ran),
+            "stranded": list(stranded[:MOST_TASKS_NAMED]),
+            "stranded_total": len(stranded),
+            "can_never_end": can_never_end,
+            "holds_max_active_runs_slot": can_never_end,
+            "max_active_runs": self._case.max_active_runs,
+        }
+
+    def _last_seen(self, key: Key) -> Json | None:
+        recollection, row = self._case.recollection, self._case.remembered(key)
+        if not recollection or not row:
+            return None
+        # A row that is not in flight is read only with the keys, and may have run since.
+        read_at = (
+            recollection.seen_at if key in recollection.in_flight else recollection.keys_read_at
+        )
+        is_outdated = key not in recollection.in_flight and (
+            row.state in IN_FLIGHT
+            or any(
+                read_at < event.at <= recollection.seen_at for event in self._case.events_of(key)
+            )
+        )
+        return {
+            "at": iso(recollection.seen_at),
+            "state": None if is_outdated else row.state,
+            "state_read_at": None if is_outdated else iso(read_at),
+            "try_number": row.try_number,
+        }
+
+    def _ran_before_it(self, incident: Incident) -> list[str]:
+        key = key_of(incident)
+        row = self._case.rows.get(key)
+        done_at = row and row.end_date
+        earlier = incident.evidence.get("impact", {}).get("ran_without_upstream", [])
+        return [
+            task_id
+            for task_id in sorted({*earlier, *self._aftermath.impact(key.task_id)[0]})
+            if any(
+                child.state in HAS_RUN
+                and not (done_at and (child.start_date or done_at) >= done_at)
+                for child in self._aftermath.rows_by_task.get(task_id, {}).values()
+            )
+        ][:MOST_TASKS_NAMED]
+
+
+def _summary(incident: Incident, outcome: Outcome) -> str:
+    verb = "vanished" if incident.confidence is Confidence.CONFIRMED else "may have vanished"
+    return (
+        f"Task {key_of(incident)} {verb} from run {incident.run_id} of {incident.dag_id}, "
+        f"and {OUTCOME_TEXT[outcome]}."
+    )

@@ -1,0 +1,134 @@
+"""A DAG's structure. A serialized DAG also holds task arguments; none gets past here."""
+
+import json
+import sys
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from ti_watchdog.vanished.lengths import Length, parse_expand_input, producers, product
+
+LARGEST_DAG_BYTES = 256 * 1024 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    downstream: tuple[str, ...]
+    upstream: tuple[str, ...]
+    trigger_rule: str
+    is_mapped: bool
+    """By itself, or as a member of a mapped group."""
+    length: Length
+    loop: str | None
+    has_limit: bool
+    """While such a task is unfinished, Airflow does not fail a run that cannot go on."""
+    is_subdag: bool
+    first_date: float | None
+    last_date: float | None
+
+    def runs_on(self, logical_date: datetime | None) -> bool:
+        if logical_date is None:
+            return True
+        moment = logical_date.timestamp()
+        return (self.first_date or moment) <= moment <= (self.last_date or moment)
+
+
+@dataclass(frozen=True, slots=True)
+class Structure:
+    tasks: Mapping[str, Task]
+    has_timeout: bool
+    dynamic_tasks: frozenset[str]
+    """Those that may need more than one row."""
+    producers: frozenset[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Version:
+    structure: Structure
+    changed_at: datetime | None = None
+    """When the same record last took a new structure. None if it never has."""
+
+
+@dataclass(frozen=True, slots=True)
+class RunStructure:
+    versions: tuple[Version, ...] = ()
+    """Those that the run is known to have used, oldest first."""
+    current: Structure | None = None
+    """The newest of these or, if there is none, the DAG as it is today."""
+    unjudged: str | None = None
+    """Why there are no versions."""
+
+
+def parse_structure(data: object, compressed: bytes | memoryview | None) -> Structure | None:
+    """None if it cannot be read. The error is dropped, because it could quote an argument."""
+    try:
+        if compressed is not None and data in (None, "null"):
+            data = zlib.decompressobj().decompress(compressed, LARGEST_DAG_BYTES)
+        return _structure(json.loads(data) if isinstance(data, str | bytes) else data)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error):
+        return None
+
+
+def _structure(document: Any) -> Structure:
+    dag = document["dag"]
+    defaults = (document.get("client_defaults") or {}).get("tasks") or {}
+    operators = [each.get("__var", each) for each in dag["tasks"]]
+    groups = dict(_enclosing_groups(dag.get("task_group") or dag.get("_task_group") or {}, ()))
+    upstream: dict[str, list[str]] = {}
+    for operator in operators:
+        for child in operator.get("downstream_task_ids") or ():
+            upstream.setdefault(child, []).append(sys.intern(operator["task_id"]))
+    tasks = {
+        sys.intern(operator["task_id"]): _task(
+            {**defaults, **operator, **(operator.get("partial_kwargs") or {})},
+            dag,
+            groups.get(operator["task_id"], ()),
+            upstream.get(operator["task_id"], []),
+        )
+        for operator in operators
+    }
+    return Structure(
+        tasks,
+        bool(dag.get("dagrun_timeout")),
+        frozenset(name for name, task in tasks.items() if task.is_mapped or task.loop),
+        frozenset(name for task in tasks.values() for name in producers(task.length)),
+    )
+
+
+def _enclosing_groups(group: Any, outer: tuple[Any, ...]) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    for kind, child in (group.get("children") or {}).values():
+        if kind == "operator":
+            yield child, (*outer, group)
+        else:
+            yield from _enclosing_groups(child, (*outer, group))
+
+
+def _task(fields: Any, dag: Any, groups: tuple[Any, ...], upstream: list[str]) -> Task:
+    inputs = [group.get("expand_input") for group in groups if group.get("is_mapped")]
+    if fields.get("_is_mapped"):
+        inputs.append(fields.get(fields.get("_expand_input_attr") or "expand_input"))
+    loops = [group["_group_id"] for group in groups if group.get("loop")]
+    return Task(
+        downstream=tuple(map(sys.intern, fields.get("downstream_task_ids") or ())),
+        upstream=tuple(upstream),
+        trigger_rule=sys.intern(str(_plain(fields.get("trigger_rule")) or "all_success")),
+        is_mapped=bool(inputs),
+        length=product(*map(parse_expand_input, inputs)) if inputs else None,
+        loop=loops[-1] if loops else None,
+        has_limit=bool(fields.get("depends_on_past"))
+        or fields.get("max_active_tis_per_dag") is not None
+        or fields.get("max_active_tis_per_dagrun") is not None,
+        is_subdag="subdag" in fields,
+        first_date=max(_dates("start_date", fields, dag), default=None),
+        last_date=min(_dates("end_date", fields, dag), default=None),
+    )
+
+
+def _dates(name: str, *owners: Any) -> list[float]:
+    return [float(date) for owner in owners if (date := _plain(owner.get(name))) is not None]
+
+
+def _plain(value: Any) -> Any:
+    return value.get("__var") if isinstance(value, dict) else value
