@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import getpass
+import io
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -208,6 +209,8 @@ def _chosen(store: Store, wanted: Filter, ids: Sequence[str]) -> Iterable[Incide
 def _opened(path: Path | None) -> Iterator[TextIO]:
     """A failed export leaves an earlier file of that name as it was."""
     if path is None or str(path) == "-":
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # Whatever the locale, as in a file.
         yield sys.stdout
     elif path.is_symlink() or (path.exists() and not path.is_file()):
         with path.open("w", encoding="utf-8") as out:

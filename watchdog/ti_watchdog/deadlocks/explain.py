@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import UTC, datetime, tzinfo
+from itertools import islice
 
 from ti_watchdog.deadlocks import signatures
 from ti_watchdog.deadlocks.attribution import UNKNOWN
@@ -126,7 +127,7 @@ def _lock(lock: Lock) -> Json:
 
 
 def _rows(lock: Lock) -> list[Row]:
-    records = lock.records[:RECORDS_WITH_FIELDS]
+    records = islice(lock.records.values(), RECORDS_WITH_FIELDS)
     return [row for record in records if (row := decode_record(lock.table, lock.index, record))]
 
 

@@ -47,8 +47,8 @@ TRANSACTION = re.compile(
 LOCK_COUNTS = re.compile(
     r"(?:[A-Z]+ ){0,2}\d+ lock struct\(s\)(?:, heap size \d+, (?P<rows>\d{1,15}) row lock)?"
 )
-# Lines that carry nothing we report: rules, Markdown fences, the table count.
-IGNORED = re.compile(r"[-=`~+|]*$|```\w+$|mysql tables in use \d")
+# Lines that carry nothing we report: rules, brackets, Markdown fences, the client's footer.
+IGNORED = re.compile(r"\W*$|```\w+$|mysql tables in use \d|\d+ rows? in set")
 # MySQL thread id 24, OS thread handle 1403322, query id 108 localhost 127.0.0.1 root updating
 THREAD = re.compile(
     r"(?:MySQL|MariaDB) thread id (?P<thread>\d{1,20})"

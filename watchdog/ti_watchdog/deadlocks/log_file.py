@@ -16,7 +16,8 @@ from ti_watchdog.deadlocks.report import Report
 
 BATCH_REPORTS = 100
 LONGEST_LINE = 65536
-FINGERPRINT_BYTES = 1024
+# More than one report: in a storm, reports differ in little but their ids.
+FINGERPRINT_BYTES = 32768
 
 
 class Position(NamedTuple):

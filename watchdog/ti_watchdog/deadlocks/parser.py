@@ -155,14 +155,16 @@ class _Parser:
         elif match := grammar.FIELD.match(line):
             # Even out of place this is a record's bytes, never a part of a statement.
             self._end_statement()
-            records = self._lock.records if self._lock else []
+            records = self._lock.records if self._lock else {}
             if 0 < len(records) <= RECORDS_WITH_FIELDS and int(match["place"]) < _FIELDS_KEPT:
-                records[-1].fields[int(match["place"])] = grammar.parse_field(match)
+                next(reversed(records.values())).fields[int(match["place"])] = grammar.parse_field(
+                    match
+                )
         elif match := grammar.RECORD.match(line):
             self._end_statement()
             if self._lock:
                 count = int(match["count"]) if match["count"] else None
-                self._lock.records.append(Record(int(match["heap"]), count))
+                self._lock.records[int(match["heap"])] = Record(int(match["heap"]), count)
         elif self._statement is not None:
             return False
         elif self._report and (match := grammar.LOCK_COUNTS.match(line)):
@@ -230,8 +232,7 @@ class _Parser:
             owners["0"] = readers[0].holds
         placed = set()
         for lock in self._conflicting:
-            heap_nos = tuple(record.heap_no for record in lock.records)
-            key = (lock.trx_id, lock.table, lock.page, lock.mode, lock.scope, heap_nos)
+            key = (lock.trx_id, lock.table, lock.page, lock.mode, lock.scope, tuple(lock.records))
             if key not in placed:
                 placed.add(key)
                 owners.get(lock.trx_id, report.other_locks).append(lock)

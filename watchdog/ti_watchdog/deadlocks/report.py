@@ -37,7 +37,8 @@ class Lock:
     trx_id: str
     waiting: bool
     page: tuple[int, int] | None = None
-    records: list[Record] = field(default_factory=list)
+    records: dict[int, Record] = field(default_factory=dict)
+    """By their number in the page."""
 
     def overlaps(self, other: "Lock") -> bool:
         """Whether both locks are on one thing, as far as the report shows."""
@@ -45,9 +46,7 @@ class Lock:
             return False
         if not self.records or not other.records:
             return True
-        return not {record.heap_no for record in self.records}.isdisjoint(
-            record.heap_no for record in other.records
-        )
+        return not self.records.keys().isdisjoint(other.records.keys())
 
 
 @dataclass(slots=True)

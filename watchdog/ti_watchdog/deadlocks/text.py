@@ -36,6 +36,9 @@ _CHANGING = re.compile(
 
 # ...\n*** (1) TRANSACTION:\nTRANSACTION 18706, ACTIVE 0 sec
 _ESCAPED_REPORT = re.compile(r"\\n\s{0,8}(?:\*\*\* |RECORD LOCKS |TRANSACTION |mysql tables in)")
+_FIRST_LINE = re.compile(
+    r"(?<!\d)\d{4}-\d\d-\d\d[T ]|\*\*\* \(1\) TRANSACTION|(?<!-)TRANSACTION \w{1,20}, ACTIVE"
+)
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)")
 _ESCAPES = {"n": "\n", "r": "", "t": "\t", "\\": "\\", '"': '"', "/": "/"}
 _MESSAGE_KEYS = ("log", "message", "MESSAGE", "textPayload", "Status", "msg")
@@ -81,7 +84,11 @@ def _unwrap(line: str) -> Iterator[str]:
     if (message := _json_message(line)) is not None:
         yield from _LINE_END.split(message.removesuffix("\n"))
     elif _ESCAPED_REPORT.search(line):
-        yield from _unescape(line).split("\n")
+        first, *others = _unescape(line).split("\n")
+        # What leads up to the text, such as other columns or a key, is not part of its first line.
+        start = _FIRST_LINE.search(first)
+        yield first[start.start() :] if start else first
+        yield from others
     else:
         yield line
 

@@ -1,0 +1,133 @@
+"""Who issues a statement, and what of it may be shown."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pymysql.converters import escape_string
+
+from tests.deadlocks.collisions import CLEANUP, SWEEP
+from ti_watchdog.deadlocks.metrics import REPORTS
+from ti_watchdog.deadlocks.signatures import ADVICE, signature_of
+from ti_watchdog.deadlocks.statements import read_statement
+
+TI = "UPDATE task_instance SET"
+BY_ID = "WHERE task_instance.id = '0123456789abcdef0123456789abcdef'"
+BY_KEY = "WHERE task_instance.dag_id = 'etl' AND task_instance.task_id = 'wait'"
+EVENT = f"{TI} state='scheduled', updated_at='x', trigger_id=NULL, next_kwargs='{{}}' {BY_ID}"
+QUEUEING = (
+    f"{TI} state='queued', queued_dttm='x', queued_by_job_id=4 WHERE task_instance.id IN ('a')"
+)
+NO_TASK = "NOT EXISTS (SELECT 1 FROM task_instance WHERE task_instance.trigger_id = `trigger`.id)"
+SELECT_TI = "SELECT task_instance.id FROM task_instance"
+
+ISSUERS = {
+    "triggerer: clean_unused": [
+        CLEANUP,
+        f"{TI} trigger_id=NULL WHERE task_instance.working_set IS true AND (task_instance.state "
+        "!= 'deferred' OR task_instance.state IS NULL) AND task_instance.trigger_id IS NOT NULL",
+        "/* pooled */ update `airflow`.`task_instance` set `trigger_id` = null\n"
+        "where `state` <> 'deferred' and `trigger_id` is not null",
+        "DELETE FROM `trigger` WHERE `trigger`.id IN (4, 5)",
+        f"DELETE FROM `trigger` WHERE `trigger`.id IN (4, 5) AND {NO_TASK}",
+        f"SELECT `trigger`.id FROM `trigger` WHERE {NO_TASK} FOR UPDATE OF `trigger` SKIP LOCKED",
+    ],
+    "scheduler: check_trigger_timeouts": [SWEEP],
+    "scheduler: _remove_unreferenced_triggers": [
+        "DELETE FROM `trigger` WHERE (`trigger`.id NOT IN (SELECT trigger_id FROM task_instance))",
+        f"DELETE FROM `trigger` WHERE {NO_TASK}",
+    ],
+    "triggerer: assign_unassigned": ["UPDATE `trigger` SET triggerer_id=3 WHERE id IN (1)"],
+    "triggerer: submit_event": [EVENT, EVENT.partition("}")[0]],
+    "triggerer: submit_failure": [
+        f"{TI} state='scheduled', trigger_id=NULL, next_method='__fail__', next_kwargs='' {BY_ID}"
+    ],
+    "api-server: defer_task": [
+        "INSERT INTO `trigger` (classpath, kwargs) VALUES ('a.B', 'x')",
+        f"{TI} state='deferred', trigger_id=9, next_method='go' {BY_ID}",
+    ],
+    "worker: defer_task": [f"{TI} state='deferred', trigger_id=9 {BY_KEY}"],
+    "api-server: ti_run": [f"{TI} state='running', hostname='h', pid=1 {BY_ID}"],
+    "api-server: ti_update_state": [
+        f"{TI} end_date='x', duration=1.5, state='success' {BY_ID}",
+        f"{SELECT_TI} {BY_ID} FOR UPDATE",
+    ],
+    "api-server: ti_heartbeat": [f"{TI} last_heartbeat_at='x', updated_at='x' {BY_ID}"],
+    "api-server: ti_skip_downstream": [
+        f"{TI} start_date='x', end_date='x', state='skipped' {BY_KEY}"
+    ],
+    "scheduler: schedule_tis": [
+        f"{TI} state='scheduled', try_number=CASE WHEN (state IS NULL) THEN try_number + 1 "
+        "ELSE try_number END WHERE task_instance.id IN ('a')"
+    ],
+    "scheduler: _executable_task_instances_to_queued": [QUEUEING],
+    "scheduler: _verify_integrity_if_dag_changed": [f"{TI} dag_version_id='a' {BY_KEY}"],
+    "scheduler: process_executor_events": [f"{SELECT_TI} {BY_KEY} FOR UPDATE SKIP LOCKED"],
+    "scheduler: get_running_dag_runs_to_examine": [
+        "SELECT dag_run.id FROM dag_run WHERE dag_run.state = 'running' FOR UPDATE SKIP LOCKED"
+    ],
+    "scheduler: update_state": ["UPDATE dag_run SET last_scheduling_decision='x' WHERE id = 1"],
+    "dag-processor: update_dag_parsing_results_in_db": [
+        "SELECT dag.dag_id FROM dag WHERE dag.dag_id IN ('etl') FOR UPDATE"
+    ],
+    "dag-processor: write_dag": ["INSERT INTO serialized_dag (id, data) VALUES ('a', '{}')"],
+    "unknown: unknown": [
+        None,
+        "COMMIT",
+        f"{TI} pool='other'",
+        "UPDATE my_task_instance SET trigger_id=NULL WHERE state != 'x' AND trigger_id IS NOT NULL",
+        f'INSERT INTO notes VALUES ("{CLEANUP}")',
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("issuer", "sql"), [(issuer, sql) for issuer, texts in ISSUERS.items() for sql in texts]
+)
+def test_attribution(issuer, sql):
+    statement = read_statement(sql)
+    assert f"{statement.component}: {statement.operation.function}" == issuer
+
+
+def test_known_pairs_have_one_signature_in_either_order_with_advice_and_a_series():
+    cleanup = read_statement(CLEANUP).operation
+    for rival, (_, signature) in zip((SWEEP, EVENT, QUEUEING), REPORTS.starts_at_zero, strict=True):
+        other = read_statement(rival).operation
+        assert signature_of([cleanup, other]) == signature_of([other, cleanup]) == signature
+        assert ADVICE[signature]
+
+
+@pytest.mark.parametrize(
+    ("sql", "masked"),
+    [
+        (
+            f"{TI} state='queued', pid=7 WHERE dag_id = 'etl' AND map_index = -1 AND pool = 'etl'",
+            f"{TI} state='queued', pid=? WHERE dag_id = 'etl' AND map_index = -1 AND pool = ?",
+        ),
+        (
+            "INSERT INTO xcom (dag_id, value) VALUES ('etl', 'running'), ('b', _binary'\\0x')",
+            "INSERT INTO xcom (dag_id, value) VALUES ('etl', ?), ('b', ?)",
+        ),
+        (
+            f"{TI} executor_config=0x8005, a=X'AB', b=1.5e3 /* token=1 */ -- key",
+            f"{TI} executor_config=?, a=?, b=? /* ? */ /* ? */",
+        ),
+        ("DELETE FROM sessions WHERE id = 123456", "DELETE FROM sessions WHERE id = ?"),
+        (f"{TI} state='my password'", f"{TI} state=?"),
+        (f"{TI} next_kwargs='it''s', a=\"b\"", f"{TI} next_kwargs=?, a=?"),
+    ],
+)
+def test_identifiers_and_states_are_kept_and_the_rest_is_masked(sql, masked):
+    assert read_statement(sql).masked == masked
+
+
+@settings(max_examples=500, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(st.sampled_from(["'", '"', "\\", "`", " ", "\n", "*/", "=", ",", "dag_id", "HIDDEN"])),
+    st.sampled_from([escape_string, lambda text: text.replace("\\", "\\\\").replace("'", "''")]),
+    st.integers(0, 200),
+)
+def test_no_value_shows_however_it_is_quoted_and_wherever_it_is_cut(parts, escape, cut):
+    value = escape("".join(parts) + "HIDDEN")
+    sql = f"{TI} next_kwargs='{value}', next_method='{value}' {BY_KEY}"
+    for text in (sql, sql[:cut]):
+        assert "HID" not in (read_statement(text).masked or "")
