@@ -252,6 +252,10 @@ STORIES = {
             10: [],
         },
     ),
+    "a sink that stays down is reported": (
+        [*watchdog(), series("undelivered_changes", "1x3 0 1x19 0x9", sink="webhook")],
+        {19: [], 20: ['alertname="AirflowWatchdogExportStuck"'], 25: []},
+    ),
     "a watchdog that never came is absent": (watchdog("_x20 1x9"), {4: [], 5: [ABSENT], 20: []}),
     "a watchdog that went is absent, and its losses end after an hour": (
         [*watchdog("1x9 stale"), *lost("1x9 stale")],

@@ -203,6 +203,17 @@ groups:
           description: "`ti-watchdog doctor` names the missing grant or column."
           runbook_url: docs/runbooks.md#airflowwatchdogcheckcannotrun
 
+      - alert: AirflowWatchdogExportStuck
+        expr: |
+          max by (cluster, namespace, job, sink) (airflow_watchdog_undelivered_changes{job=~".+"}) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: The watchdog cannot deliver incidents to {{ $labels.sink }}.
+          description: "{{ $value }} change(s) wait in the store, and are sent when it answers."
+          runbook_url: docs/runbooks.md#airflowwatchdogexportstuck
+
       # A deployment that was there within a day, or else none at all.
       - alert: AirflowWatchdogAbsent
         expr: |
