@@ -22,7 +22,7 @@ NAMES = {
     "by": "user",
     "schema": "schema",
     "queue": "queue",
-    "team_name": "team",
+    "team": "team",
     "classpath": "class",
 }
 # A person's words, and commands, which quote names in more ways than can be found again.
@@ -74,9 +74,10 @@ class Anonymizer:
         if isinstance(value, list):
             return [self._replace_fields(each, key, names) for each in value]
         if key in NAMES and isinstance(value, str) and value:
-            alias = self._alias(NAMES[key], value)
-            names.setdefault(value, alias)
-            return alias
+            name = value.partition("[")[0] if key == "reruns" else value  # load[3]
+            alias = self._alias(NAMES[key], name)
+            names.setdefault(name, alias)
+            return alias + value[len(name) :]
         return value
 
     def _replace_in_text(self, value: Any, key: str, names: dict[str, str]) -> Any:

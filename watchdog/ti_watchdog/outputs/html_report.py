@@ -11,7 +11,6 @@ from ti_watchdog.web.rendering import templates
 
 # Every incident gets a row. More than these in full would make a file that no browser opens.
 DETAILED = 200
-DETAILED_OF_A_GROUP = 1
 
 
 def write_html(
@@ -24,7 +23,7 @@ def write_html(
     ui_url: str | None = None,
 ) -> None:
     """`graph_of` is asked for a group's graph after the last incident has been read."""
-    totals = Totals(DETAILED, DETAILED_OF_A_GROUP)
+    totals = Totals(DETAILED)
     rows = []
     for incident in incidents:
         totals.add(incident)

@@ -13,14 +13,13 @@ from ti_watchdog.terminal import printable
 
 # GitHub takes 65,536 characters in an issue.
 DETAILED = 12
-DETAILED_OF_A_GROUP = 2
 TOTALS_SHOWN = 100
 # An underscore inside a word is no emphasis, and names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<>|#&~!$]|(?<![^\W_])_++|_++(?![^\W_])")
 
 
 def write_markdown(incidents: Iterable[Incident], out: TextIO) -> None:
-    totals = Totals(DETAILED, DETAILED_OF_A_GROUP)
+    totals = Totals(DETAILED)
     for incident in incidents:
         totals.add(incident)
     out.writelines(f"{line}\n" for line in _report(totals))

@@ -44,8 +44,7 @@ def slack_message(digest: Digest, incidents: Sequence[Incident], base_url: str |
         tasks = [wording.task_name(each.task_id, each.map_index) for each in incidents]
         facts = [
             ("Tasks", wording.listed(tasks, len(digest.seqs))),
-            ("Outcome", wording.term(first.outcome)),
-            *story.impact(first),
+            *story.impact(first, most_names=6),
         ]
         lines += [f"{label}: `{_slack(value)}`" for label, value in facts]
     link = _link(digest, first, base_url)

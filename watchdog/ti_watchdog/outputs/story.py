@@ -34,8 +34,7 @@ def identity(incident: Incident) -> list[Fact]:
         ("DAG", incident.dag_id),
         ("Run", incident.run_id),
         ("Task", wording.task_name(incident.task_id, incident.map_index)),
-        ("Cause", wording.term(incident.cause)),
-        ("Outcome", wording.term(incident.outcome)),
+        ("Loop pass", incident.evidence.get("iteration")),
     )
 
 
@@ -44,13 +43,16 @@ def evidence(incident: Incident) -> list[Fact]:
     return of_kind[incident.kind](incident.evidence)
 
 
-def impact(incident: Incident) -> list[Fact]:
+def impact(incident: Incident, most_names: int | None = None) -> list[Fact]:
     found = incident.evidence.get("impact") or {}
 
     def tasks(key: str) -> str:
-        return wording.listed(found.get(key) or [], found.get(f"{key}_total"))
+        names = found.get(key) or []
+        return wording.listed(names[:most_names], found.get(f"{key}_total", len(names)))
 
     return _known(
+        ("Cause", wording.term(incident.cause)),
+        ("Outcome", wording.term(incident.outcome)),
         ("Warning", incident.evidence.get("warning")),
         ("Ran without it", tasks("ran_without_upstream")),
         ("Left waiting", tasks("stranded")),
@@ -88,7 +90,7 @@ def _moments(incident: Incident) -> Iterator[tuple[datetime | str | None, str, b
     for entry in found.get("log_events") or ():
         yield entry.get("at"), f"Airflow logged {entry['event']}{_try(entry)}", False
     if seen := found.get("last_seen"):
-        state = f", {seen['state']}" if seen.get("state") else ""
+        state = f", {wording.state(seen['state'])}" if seen.get("state") else ""
         yield seen.get("at"), f"The row was last seen{state}{_try(seen)}", False
     yield run.get("end_date"), f"The run ended: {run.get('state')}", False
     yield (found.get("trigger") or {}).get("created_at"), "The trigger was created", False
@@ -127,11 +129,12 @@ def _orphan(found: Json) -> list[Fact]:
     trigger, task = found.get("trigger") or {}, found.get("task_instance")
     grace = found.get("grace_seconds")
     return _known(
-        ("Trigger", trigger.get("id")),
+        ("Trigger", trigger.get("id") or found.get("trigger_id")),
         ("Class", trigger.get("classpath")),
         ("Triggerer", trigger and (trigger.get("triggerer_id") or "none")),
         ("Queue", trigger.get("queue")),
-        ("Task state", task and (task.get("state") or "none")),
+        ("Team", trigger.get("team")),
+        ("Task state", task and wording.state(task.get("state"))),
         ("Reason", wording.term(found.get("reason"))),
         ("Grace period", grace is not None and f"{grace:g} s"),
         *_jobs(found),
@@ -162,7 +165,7 @@ def _jobs(found: Json) -> Iterator[tuple[str, str]]:
 
 
 def _rows(total: int | None, by_state: Json | None) -> str | None:
-    states = ", ".join(f"{count:,} {state}" for state, count in (by_state or {}).items())
+    states = wording.state_counts(by_state or {})
     return None if total is None else f"{total:,}" + (f" ({states})" if states else "")
 
 

@@ -1,5 +1,6 @@
 """Sums up any number of incidents in one pass, and keeps some of them as examples."""
 
+import heapq
 from collections import Counter
 from datetime import datetime
 
@@ -8,11 +9,11 @@ from ti_watchdog.outputs import wording
 
 
 class Totals:
-    def __init__(self, examples: int, examples_of_a_group: int) -> None:
+    def __init__(self, examples: int) -> None:
         self.count = 0
         self._limit = examples
-        self._limit_of_a_group = examples_of_a_group
-        self._examples: dict[Kind, list[Incident]] = {kind: [] for kind in Kind}
+        self._examples: list[tuple[tuple[int, int, int], Incident]] = []
+        self._of_turn: Counter[tuple[Kind, int]] = Counter()
         self._of_group: Counter[str | None] = Counter()
         self._of_kind: Counter[Kind] = Counter()
         self._rows: Counter[tuple[str, str, str]] = Counter()
@@ -25,27 +26,19 @@ class Totals:
         self._rows[wording.KINDS[incident.kind], dag, wording.verdict(incident)] += 1
         times = (*self._span, incident.detected_at)
         self._span = min(times), max(times)
-        kept = self._examples[incident.kind]
-        if len(kept) < self._limit:
-            kept.append(incident)
-            self._of_group[incident.group] += 1
-        elif self._of_group[incident.group] < self._limit_of_a_group:
-            self._replace_a_repeat(kept, incident)
+        # Groups take turns, and kinds do, so that a storm or a mass loss crowds nothing out.
+        self._of_group[incident.group] += 1
+        turn = self._of_group[incident.group]
+        self._of_turn[incident.kind, turn] += 1
+        rank = (-turn, -self._of_turn[incident.kind, turn], -self.count)
+        keep = heapq.heappush if len(self._examples) < self._limit else heapq.heappushpop
+        keep(self._examples, (rank, incident))
 
     @property
     def examples(self) -> list[Incident]:
-        """Each kind gets its share, so that a storm of deadlocks crowds out no lost row."""
-        ranked = sorted(
-            (rank, place)
-            for place, kept in enumerate(self._examples.values())
-            for rank in range(len(kept))
-        )
-        shares = Counter(place for _, place in ranked[: self._limit])
-        return [
-            incident
-            for place, kept in enumerate(self._examples.values())
-            for incident in kept[: shares[place]]
-        ]
+        """Lost rows first, and otherwise in the order in which they came."""
+        in_order = sorted(self._examples, key=lambda entry: -entry[0][-1])
+        return [incident for kind in Kind for _, incident in in_order if incident.kind is kind]
 
     def rows(self) -> list[tuple[str, str, str, int]]:
         """Kind, DAG, detail and count, the largest first."""
@@ -61,11 +54,3 @@ class Totals:
 
     def period(self) -> str:
         return " to ".join(map(wording.moment, self._span)) + " UTC"
-
-    def _replace_a_repeat(self, kept: list[Incident], incident: Incident) -> None:
-        for place in reversed(range(len(kept))):
-            if self._of_group[kept[place].group] > self._limit_of_a_group:
-                self._of_group[kept.pop(place).group] -= 1
-                kept.append(incident)
-                self._of_group[incident.group] += 1
-                return

@@ -71,6 +71,14 @@ def term(word: str | None) -> str:
     return TERMS.get(word or "") or sentence((word or "").replace("_", " "))
 
 
+def state(name: str | None) -> str:
+    return "not started" if name in (None, "none") else str(name).replace("_", " ")
+
+
+def state_counts(counts: Json) -> str:
+    return ", ".join(f"{count:,} {state(name)}" for name, count in counts.items())
+
+
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
 
@@ -95,8 +103,8 @@ def subject(incident: Incident) -> str:
         return f"{incident.dag_id} / {task_name(incident.task_id, incident.map_index)}"
     if incident.kind is Kind.DEADLOCK:
         return incident.evidence.get("table") or "unknown table"
-    trigger = incident.evidence.get("trigger")
-    return f"trigger {trigger['id']}" if trigger else incident.dag_id or ""
+    trigger_id = incident.evidence.get("trigger_id")
+    return f"trigger {trigger_id}" if trigger_id else incident.dag_id or ""
 
 
 def verdict(incident: Incident) -> str:

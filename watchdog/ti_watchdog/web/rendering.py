@@ -17,7 +17,7 @@ from ti_watchdog.web.links import airflow_links
 
 STYLE, SCRIPT = (
     (files(__package__) / "templates" / name).read_text("utf-8")
-    for name in ("style.css", "copy.js")
+    for name in ("style.css", "page.js")
 )
 
 

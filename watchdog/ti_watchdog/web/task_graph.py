@@ -6,19 +6,20 @@ from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
 from ti_watchdog.incident import Json
+from ti_watchdog.outputs import wording
 
 MAX_COLUMNS = 6
 MAX_ROWS = 7
 COLUMNS_UPSTREAM = 2
 MAX_SQUARES = 5000
-NODE_WIDTH, NODE_HEIGHT = 150, 48
+PAGE_WIDTH, WIDEST_NODE, NODE_HEIGHT = 1116, 230, 48
 GAP_X, GAP_Y, MARGIN = 36, 14, 4
 
 # From the most to the least worth seeing.
 TONES = ("lost", "past", "stranded", "failed", "active", "idle", "success")
 TONE_NAMES = {
     "lost": "lost",
-    "past": "ran without its upstream",
+    "past": "ran past the hole",
     "stranded": "left waiting",
     "failed": "failed",
     "active": "in progress",
@@ -47,6 +48,7 @@ class Node:
 class Picture:
     width: int
     height: int
+    node_width: int
     nodes: list[Node]
     edges: list[tuple[str, bool]]
     """An SVG path, and whether it leaves a lost task."""
@@ -76,14 +78,23 @@ def draw(graph: Json | None, focus: str | None) -> Picture | None:
         columns = _around(focus, parents, children)
 
     rows = min(max(map(len, columns)), MAX_ROWS)
+    width = min(WIDEST_NODE, (PAGE_WIDTH - 2 * MARGIN + GAP_X) // len(columns) - GAP_X)
     nodes: list[Node] = []
     node_of: dict[str, Node] = {}
     for place, column in enumerate(columns):
-        column.sort(key=lambda name: (name != focus, TONES.index(tones[name])))
+        # Next to lost tasks, those whose parents are drawn by name, so that paths stay whole.
+        followed = {child for node in nodes for child in children.get(node.name, ())}
+        column.sort(
+            key=lambda name: (
+                name != focus,
+                tones[name] != "lost" and name not in followed,
+                TONES.index(tones[name]),
+            )
+        )
         named = column if len(column) <= MAX_ROWS else column[: MAX_ROWS - 1]
         folded = column[len(named) :]
         named.sort(key=lambda name: _middle(node_of[up].y for up in parents[name] if up in node_of))
-        x = MARGIN + place * (NODE_WIDTH + GAP_X)
+        x = MARGIN + place * (width + GAP_X)
         y = MARGIN + (rows - len(named) - bool(folded)) * (NODE_HEIGHT + GAP_Y) // 2
         for name in named:
             node_of[name] = Node(x, y, name, _caption(tasks[name]), tones[name], name == focus)
@@ -91,7 +102,7 @@ def draw(graph: Json | None, focus: str | None) -> Picture | None:
             y += NODE_HEIGHT + GAP_Y
         if folded:
             tone, count = Counter(tones[name] for name in folded).most_common(1)[0]
-            caption = f"{count:,} {'ran past it' if tone == 'past' else TONE_NAMES[tone]}"
+            caption = f"{count:,} {TONE_NAMES[tone]}"
             nodes.append(Node(x, y, f"{len(folded):,} more tasks", caption, "more"))
             node_of.update(dict.fromkeys(folded, nodes[-1]))
 
@@ -105,10 +116,11 @@ def draw(graph: Json | None, focus: str | None) -> Picture | None:
     counts = Counter(tones.values())
     squares = in_order[:MAX_SQUARES] if shown < len(tasks) else []
     return Picture(
-        width=2 * MARGIN + len(columns) * (NODE_WIDTH + GAP_X) - GAP_X,
+        width=2 * MARGIN + len(columns) * (width + GAP_X) - GAP_X,
         height=2 * MARGIN + rows * (NODE_HEIGHT + GAP_Y),
+        node_width=width,
         nodes=nodes,
-        edges=[(_path(start, end), start.tone == "lost") for start, end in pairs],
+        edges=[(_path(start, end, width), start.tone == "lost") for start, end in pairs],
         shown=shown,
         total=len(tasks),
         squares=[(tones[name], name) for name in squares],
@@ -162,14 +174,11 @@ def _caption(task: Json) -> str:
         return f"{which} of {rows + len(lost):,} lost"
     if lost:
         return "row lost"
-    if task.get("ran_without_upstream"):
-        return "ran past the hole"
-    if task.get("stranded"):
-        return "left waiting"
+    if (tone := _tone(task)) in ("past", "stranded"):
+        return TONE_NAMES[tone]
     if rows > 1:
-        return ", ".join(f"{count:,} {state}" for state, count in states.items())
-    state = next(iter(states), "no row")
-    return "not started" if state == "none" else state.replace("_", " ")
+        return wording.state_counts(states)
+    return wording.state(next(iter(states), "no row"))
 
 
 def _middle(values: Iterable[int]) -> float:
@@ -177,8 +186,8 @@ def _middle(values: Iterable[int]) -> float:
     return sum(listed) / len(listed) if listed else 0
 
 
-def _path(start: Node, end: Node) -> str:
-    x1, y1 = start.x + NODE_WIDTH, start.y + NODE_HEIGHT // 2
+def _path(start: Node, end: Node, width: int) -> str:
+    x1, y1 = start.x + width, start.y + NODE_HEIGHT // 2
     x2, y2 = end.x - 2, end.y + NODE_HEIGHT // 2
     bend = GAP_X // 2
     if x2 - x1 <= GAP_X:

@@ -11,12 +11,12 @@ for (const button of document.querySelectorAll("button.copy")) {
     setTimeout(() => { button.textContent = "Copy"; }, 2000);
   });
 }
-// The overview keeps itself current, except while someone fills in the filters.
+// The overview keeps itself current, except while someone is using it.
 if (document.querySelector("[data-refresh]")) {
   let isEdited = false;
   addEventListener("input", () => { isEdited = true; });
   setInterval(() => {
-    if (isEdited || document.activeElement.form || !getSelection().isCollapsed) return;
-    location.reload();
+    const isInUse = document.activeElement.form || document.querySelector("details[open]");
+    if (!isEdited && !isInUse && getSelection().isCollapsed) location.reload();
   }, 10000);
 }

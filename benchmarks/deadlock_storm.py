@@ -1,0 +1,125 @@
+"""Counts how much of a deadlock storm each way of watching captures, all in the same run."""
+
+import argparse
+import contextlib
+import json
+import random
+import re
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.deadlocks.collisions import Collider, add_overdue_deferred_task
+from tests.support.processes import Process, request, run, wait_for
+from tests.support.programs import system_program
+from tests.support.servers import HOST, READER_PASSWORD, free_port, start_server
+
+WATCHDOG = (sys.executable, "-m", "ti_watchdog")
+POLL_SECONDS = 5
+SERVER_OPTIONS = ("--innodb-print-all-deadlocks=ON", "--log-error-verbosity=3")
+# Its default interval, and one that is 30 times as eager.
+PT_INTERVALS = (30, 1)
+
+
+class Watchdog:
+    def __init__(self, stack, directory, url, **deadlocks):
+        directory.mkdir()
+        self._state = directory / "state"
+        self._address = f"{HOST}:{free_port()}"
+        settings = {
+            "database": {"url": url},
+            "http": {"listen": self._address},
+            "state": {"dir": str(self._state)},
+            "deadlocks": deadlocks,
+            "vanished": {"enabled": False},
+            "triggers": {"enabled": False},
+        }
+        (directory / "config.yaml").write_text(json.dumps(settings))
+        command = [*WATCHDOG, "run", "--config", directory / "config.yaml"]
+        self._process = stack.enter_context(Process(command, directory / "log"))
+        wait_for(lambda: request(f"http://{self._address}/readyz")[0] == 200, "the watchdog")
+
+    def metric(self, name):
+        text = request(f"http://{self._address}/metrics")[1]
+        return round(float(re.search(rf"^airflow_watchdog_{name} (\S+)", text, re.MULTILINE)[1]))
+
+    def result(self):
+        listing = run(*WATCHDOG, "incidents", "list", "--format=json", "--state-dir", self._state)
+        incidents = json.loads(listing)
+        explained = sum(each["evidence"]["parsed"] == "complete" for each in incidents)
+        lines = self._process.output().count('"event": "incident"')
+        return len(incidents), explained, self.metric("uncaptured_deadlocks_total"), lines
+
+
+class PtDeadlockLogger:
+    def __init__(self, stack, log, database, interval):
+        source = f"h={HOST},P={database.server.port},u={database.reader},p={READER_PASSWORD}"
+        program = system_program("pt-deadlock-logger", "percona-toolkit")
+        options = ("--no-version-check", "--tab", "--columns=txn_id,thread,query")
+        command = [program, *options, f"--interval={interval}", source]
+        self._process = stack.enter_context(Process(command, log))
+
+    def result(self):
+        assert self._process.is_running, self._process.output()
+        # It prints a row for each of the two transactions, and only one is the clean-up.
+        rows = self._process.output().splitlines()
+        count = sum("trigger_id IS NOT NULL" in row for row in rows)
+        return count, count, "-", "-"
+
+
+def storm(database, count, rate, is_random):
+    gaps, due = random.Random(0), time.monotonic()
+    with Collider(database) as collider:
+        for _ in range(count):
+            time.sleep(max(due - time.monotonic(), 0))
+            collider.upstream_deadlock()
+            due += gaps.expovariate(rate) if is_random else 1 / rate
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--rate", type=float, default=10, help="deadlocks a second")
+    parser.add_argument("--random", action="store_true", help="at random times, not evenly")
+    parser.add_argument("--server", default="mysql-8.0")
+    options = parser.parse_args()
+
+    with contextlib.ExitStack() as stack:
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        server = stack.enter_context(start_server(options.server, SERVER_OPTIONS))
+        database = server.create_database()
+        add_overdue_deferred_task(database)
+        server.administer(
+            f"CREATE USER minimal IDENTIFIED BY '{READER_PASSWORD}'",
+            f"GRANT SELECT ON {database.name}.* TO minimal",
+            "GRANT PROCESS ON *.* TO minimal",
+        )
+        minimal_url = server.url("minimal", READER_PASSWORD, database.name)
+        watchers = {
+            f"pt-deadlock-logger, every {interval} s": PtDeadlockLogger(
+                stack, directory / f"pt-{interval}", database, interval
+            )
+            for interval in PT_INTERVALS
+        }
+        for name, url, settings in (
+            ("status text only", minimal_url, {}),
+            ("performance_schema.error_log", database.reader_url, {}),
+            ("error log file", minimal_url, {"error_log": str(server.error_log)}),
+        ):
+            watchdog = Watchdog(stack, directory / name, url, **settings)
+            watchers[f"ti-watchdog, {name}"] = watchdog
+
+        started = time.monotonic()
+        storm(database, options.count, options.rate, options.random)
+        seconds = time.monotonic() - started
+        time.sleep(max(*PT_INTERVALS, 3 * POLL_SECONDS) + 1)
+        print(f"The server counted {watchdog.metric('innodb_deadlocks_total')} in {seconds:.1f} s.")
+        print("| Watcher | Captured | With statements | Counted as missed | Log lines |")
+        print("|---|---:|---:|---:|---:|")
+        for name, watcher in watchers.items():
+            print(f"| {' | '.join(map(str, (name, *watcher.result())))} |")
+
+
+if __name__ == "__main__":
+    main()

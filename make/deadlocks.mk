@@ -1,0 +1,7 @@
+.PHONY: bench-deadlocks bench-incidents
+
+bench-deadlocks: $(ENV) ## Capture a deadlock storm beside pt-deadlock-logger (percona-toolkit)
+	$(PYTHON) -m benchmarks.deadlock_storm $(ARGS)
+
+bench-incidents: $(ENV) ## Time the pages, the API and exports with 50,000 stored incidents
+	$(PYTHON) -m benchmarks.many_incidents $(ARGS)
