@@ -1,6 +1,9 @@
 """Keeps text from the database from steering a terminal."""
 
 import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.cells import cell_len
 
 # Control and format characters (escape, right-to-left override), line and paragraph separators.
 UNSAFE_CATEGORIES = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
@@ -14,3 +17,12 @@ def printable(text: object) -> str:
         else character
         for character in str(text)
     )
+
+
+def aligned(rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    """Lines with their cells in columns. They are not wrapped, so that they can be copied."""
+    table = [tuple(map(printable, row)) for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        cells = (cell + " " * (n - cell_len(cell)) for cell, n in zip(row, widths, strict=True))
+        yield "  ".join(cells).rstrip()

@@ -15,6 +15,7 @@ from ti_watchdog.daemon.status import StatusBoard
 from ti_watchdog.deadlocks import metrics as deadlock_metrics
 from ti_watchdog.doctor import metrics as doctor_metrics
 from ti_watchdog.errors import StateError
+from ti_watchdog.outputs import sinks
 from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.triggers import metrics as trigger_metrics
 from ti_watchdog.vanished import metrics as vanished_metrics
@@ -43,6 +44,7 @@ CATALOG: tuple[Metric, ...] = (
     *trigger_metrics.METRICS,
     *deadlock_metrics.METRICS,
     *doctor_metrics.METRICS,
+    *sinks.METRICS,
     CHECK_STATE,
     CHECK_LAST_SUCCESS,
     CHECK_DURATION,
@@ -82,6 +84,7 @@ class WatchdogCollector(Collector):
                 },
                 **vanished_metrics.from_store(store),
                 **trigger_metrics.from_store(store),
+                **sinks.from_store(store),
             }
             return {**self._last_stored, STATE_UP: {(): 1}}
         return {**self._last_stored, STATE_UP: {(): 0}}

@@ -104,7 +104,7 @@ def orphan_incident(
                 "created_at": details and iso(details.created_at),
                 "triggerer_id": trigger.owner or None,
                 "queue": trigger.queue or None,
-                "team": trigger.team or None,
+                "team_name": trigger.team or None,
             },
             "task_instance": row
             and {"state": row.state, "trigger_timeout": iso(row.trigger_timeout)},

@@ -67,9 +67,9 @@ class Casework:
             elif since and now - as_utc(since) >= suspected_expiry:
                 self._ended[key] = Resolution.EXPIRED
         remaining = {key: each for key, each in missing.items() if key not in self._ended}
-        unfinished = {key.task_id for key, each in missing.items() if not each.had_succeeded}
-        succeeded = {key.task_id for key in missing} - unfinished
-        self._aftermath = Aftermath(case, remaining, succeeded)
+        undone = {key.task_id for key, each in missing.items() if not each.had_succeeded}
+        undone |= {loss.key.task_id for loss in verdict.made_anew}
+        self._aftermath = Aftermath(case, remaining, undone)
         self._reporter = Reporter(self._aftermath, now)
         self.followed = Followed(remaining, self._digest(remaining))
         self._has_moved = self.followed.progress != before.progress or bool(self._ended)

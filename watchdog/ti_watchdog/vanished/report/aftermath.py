@@ -28,11 +28,11 @@ class Impact(NamedTuple):
 
 
 class Aftermath:
-    def __init__(self, case: Case, missing: Collection[Key], succeeded: Collection[str]) -> None:
-        """`succeeded` names the tasks whose missing rows had done their work before they went."""
+    def __init__(self, case: Case, missing: Collection[Key], undone: Collection[str]) -> None:
+        """`undone` names the tasks that lost a row before it had done its work."""
         self.case = case
         self._missing = missing
-        self._succeeded = succeeded
+        self._undone = undone
         self._tasks = case.structure.current.tasks if case.structure.current else {}
         self._impacts: dict[str, Impact] = {}
         self.rows_by_task: dict[str, dict[Key, Row]] = {}
@@ -60,7 +60,7 @@ class Aftermath:
         if task_id not in self._impacts:
             ran = self._reachable(task_id, lambda child: bool(HAS_RUN & self._states_of(child)))
             stranded = self._reachable(task_id, self._blocked.__contains__)
-            self._impacts[task_id] = Impact(() if task_id in self._succeeded else ran, stranded)
+            self._impacts[task_id] = Impact(ran if task_id in self._undone else (), stranded)
         return self._impacts[task_id]
 
     def graph(self) -> Json:

@@ -94,10 +94,11 @@ class Reporter:
     def updated(self, incident: Incident) -> Incident:
         """What was seen at the time stays; the run, the impact and the recovery move on."""
         outcome = self._aftermath.outcome
+        ran = self._aftermath.impact(key_of(incident).task_id).ran_without_upstream
         return replace(
             incident,
             outcome=outcome.value,
-            summary=_summary(incident, outcome),
+            summary=_summary(incident, outcome, len(ran)),
             evidence=incident.evidence | self.progress(key_of(incident)),
         )
 
@@ -202,9 +203,10 @@ class Reporter:
         ][:MOST_TASKS_NAMED]
 
 
-def _summary(incident: Incident, outcome: Outcome) -> str:
+def _summary(incident: Incident, outcome: Outcome, tasks_ran: int = 0) -> str:
     verb = "vanished" if incident.confidence is Confidence.CONFIRMED else "may have vanished"
+    ran = f", {tasks_ran:,} downstream task{'s' * (tasks_ran > 1)} ran anyway" * bool(tasks_ran)
     return (
-        f"Task {key_of(incident)} {verb} from run {incident.run_id} of {incident.dag_id}, "
+        f"Task {key_of(incident)} {verb} from run {incident.run_id} of {incident.dag_id}{ran}, "
         f"and {OUTCOME_TEXT[outcome]}."
     )

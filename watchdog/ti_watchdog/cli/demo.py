@@ -1,0 +1,107 @@
+"""`ti-watchdog demo`"""
+
+import json
+import shutil
+import tempfile
+import time
+from importlib.resources import files
+from pathlib import Path
+
+import click
+
+from ti_watchdog.checks import Findings
+from ti_watchdog.cli.options import listen_option
+from ti_watchdog.config.load import load_settings
+from ti_watchdog.daemon.daemon import Daemon
+from ti_watchdog.daemon.process import serve
+from ti_watchdog.deadlocks.offline import explain_text
+from ti_watchdog.demo.airflow import PretendAirflow
+from ti_watchdog.demo.workload import Workload
+from ti_watchdog.errors import ConfigError
+from ti_watchdog.outputs.log import Stdout, WriteLine
+from ti_watchdog.terminal import printable
+from ti_watchdog.timestamps import parse_duration
+
+# Short enough to watch.
+SETTINGS = {
+    "poll.interval": "1s",
+    "triggers.heartbeat_limit": "2s",
+    "triggers.grace.unowned_trigger": "2s",
+}
+INTRODUCTION = """\
+This is a simulation: the real daemon watches a pretend Airflow in an embedded SQLite database.
+Ctrl-C ends it.
+
+  Pages     http://{address}/
+  Metrics   http://{address}/metrics
+  Commands  ti-watchdog incidents list --state-dir {state}
+"""
+
+
+@click.command("demo")
+@click.option("--duration", metavar="DURATION", help="Stop after this long, such as 30s.")
+@listen_option
+@click.option("--state-dir", metavar="DIR", help="Keep the incidents here, instead of nowhere.")
+@click.option("--json", "as_json", is_flag=True, help="Print the daemon's JSON Lines as they are.")
+def command(duration: str | None, listen: str | None, state_dir: str | None, as_json: bool) -> None:
+    """Run the daemon against a simulated Airflow that loses rows. Needs no database."""
+    try:
+        seconds = float("inf") if duration is None else parse_duration(duration).total_seconds()
+    except ValueError as error:
+        raise ConfigError(f"bad value for --duration: {error}") from None
+    directory = Path(tempfile.mkdtemp(prefix="ti-watchdog-demo-"))
+    try:
+        _run(directory, seconds, listen, state_dir, as_json)
+    finally:
+        shutil.rmtree(directory, ignore_errors=True)
+
+
+def _run(
+    directory: Path, seconds: float, listen: str | None, state_dir: str | None, as_json: bool
+) -> None:
+    stdout = Stdout()
+    tell = Stdout(2) if as_json else stdout
+    flags: dict[str, object] = {
+        **SETTINGS,
+        "database.url": f"sqlite:///{directory / 'airflow.db'}",
+        "state.dir": state_dir or directory / "state",
+    }
+    daemon = _daemon(flags, listen, stdout if as_json else lambda line: _retell(line, stdout))
+    airflow = PretendAirflow(directory / "airflow.db")
+
+    def replay_deadlock() -> None:
+        recorded = files("ti_watchdog.demo").joinpath("deadlock.txt").read_text()
+        daemon.state.store().commit("deadlocks", Findings(explain_text(recorded)))
+
+    workload = Workload(airflow, lambda text: tell(_line("simulation", text)), replay_deadlock)
+    workload.advance()
+    tell(INTRODUCTION.format(address=daemon.web.address, state=daemon.state.path))
+    deadline = time.monotonic() + seconds
+
+    def keep_going() -> bool:
+        workload.advance()
+        return time.monotonic() < deadline
+
+    serve(daemon, keep_going, airflow.close)
+
+
+def _daemon(flags: dict[str, object], listen: str | None, write_line: WriteLine) -> Daemon:
+    """The environment is ignored, so that a demo never reaches a real database or pager."""
+    try:
+        return Daemon(load_settings(None, flags | {"http.listen": listen}, {}), write_line)
+    except ConfigError:
+        if listen:
+            raise
+        return _daemon(flags, "127.0.0.1:0", write_line)  # The usual port is taken.
+
+
+def _retell(line: str, write_line: WriteLine) -> None:
+    entry = json.loads(line)
+    if entry["event"] == "incident":
+        write_line(_line(f"{entry['kind']} {entry['status']}", entry["summary"]))
+    elif entry.get("level") != "info":
+        write_line(line)
+
+
+def _line(label: str, text: str) -> str:
+    return f"{time.strftime('%H:%M:%S')}  {label}: {printable(text)}"

@@ -1,0 +1,42 @@
+-- The tables and columns of Airflow 3.3 that the watchdog reads, with Airflow's foreign keys.
+PRAGMA journal_mode = WAL;
+CREATE TABLE alembic_version (version_num TEXT);
+INSERT INTO alembic_version VALUES ('d2f4e1b3c5a7');
+CREATE TABLE dag (dag_id TEXT PRIMARY KEY, max_active_runs INTEGER);
+CREATE TABLE serialized_dag (
+    dag_version_id TEXT PRIMARY KEY, dag_id TEXT, dag_hash TEXT, data TEXT, data_compressed BLOB,
+    created_at TEXT, last_updated TEXT
+);
+CREATE TABLE dag_run (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, dag_id TEXT, run_id TEXT, state TEXT, run_type TEXT,
+    logical_date TEXT, queued_at TEXT, start_date TEXT, end_date TEXT, created_at TEXT,
+    updated_at TEXT, created_dag_version_id TEXT, triggering_user_name TEXT,
+    UNIQUE (dag_id, run_id)
+);
+CREATE TABLE "trigger" (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, classpath TEXT, created_date TEXT, triggerer_id INTEGER,
+    queue TEXT, team_name TEXT
+);
+CREATE TABLE task_instance (
+    id TEXT PRIMARY KEY, dag_id TEXT, run_id TEXT, task_id TEXT, map_index INTEGER, state TEXT,
+    try_number INTEGER DEFAULT 0, start_date TEXT, end_date TEXT, updated_at TEXT,
+    dag_version_id TEXT, trigger_timeout TEXT,
+    trigger_id INTEGER REFERENCES "trigger" (id) ON DELETE CASCADE,
+    UNIQUE (dag_id, run_id, task_id, map_index),
+    FOREIGN KEY (dag_id, run_id) REFERENCES dag_run (dag_id, run_id) ON DELETE CASCADE
+);
+CREATE TABLE task_instance_history (
+    dag_id TEXT, run_id TEXT, task_id TEXT, map_index INTEGER, try_number INTEGER,
+    dag_version_id TEXT
+);
+CREATE TABLE log (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, dttm TEXT, event TEXT, dag_id TEXT, run_id TEXT,
+    task_id TEXT, map_index INTEGER, try_number INTEGER
+);
+CREATE TABLE job (
+    id INTEGER PRIMARY KEY, job_type TEXT, hostname TEXT, latest_heartbeat TEXT, end_date TEXT
+);
+CREATE TABLE task_map (dag_id TEXT, run_id TEXT, task_id TEXT, map_index INTEGER, length INTEGER);
+CREATE TABLE xcom (dag_run_id INTEGER, task_id TEXT, map_index INTEGER, "key" TEXT);
+CREATE TABLE asset_watcher (trigger_id INTEGER REFERENCES "trigger" (id) ON DELETE CASCADE);
+CREATE TABLE callback (trigger_id INTEGER REFERENCES "trigger" (id));

@@ -1,0 +1,93 @@
+"""What the database account lacks, and what it has too much of."""
+
+import re
+from collections.abc import Iterator
+
+from ti_watchdog.deadlocks.visibility import Visibility as Finding
+from ti_watchdog.errors import UnpermittedError
+from ti_watchdog.metadb.snapshot import Snapshot
+from ti_watchdog.triggers.queries import holder_tables
+from ti_watchdog.vanished.read.runs import required_tables
+from ti_watchdog.vanished.read.structures import size_tables
+
+# GRANT SELECT, INSERT ON `airflow`.* TO `watchdog`@`%`
+GRANT = re.compile(r"""GRANT (.+) ON [`"]?(.+?)[`"]?\.\S+ TO """)
+WRITING = re.compile(r"\b(ALL PRIVILEGES|INSERT|UPDATE|DELETE|DROP|ALTER|CREATE)(?=,| \(|$)")
+# Access denied for user 'watchdog'@'%' to database 'airflow'
+DENIED_DATABASE = re.compile(r"for user ('.*'@'.*') to database '(.*)'")
+
+MYSQL_IDENTITY = "SELECT CURRENT_USER(), DATABASE()"
+POSTGRESQL_IDENTITY = "SELECT quote_ident(current_user), quote_ident(current_schema)"
+POSTGRESQL_WRITES = """
+SELECT DISTINCT privilege FROM pg_catalog.pg_class c,
+       unnest(ARRAY['INSERT', 'UPDATE', 'DELETE', 'TRUNCATE']) privilege
+WHERE c.relkind IN ('r', 'p') AND c.relnamespace <> 'pg_catalog'::regnamespace
+  AND pg_table_is_visible(c.oid) AND has_table_privilege(c.oid, privilege)
+"""
+
+
+def select_grant(snapshot: Snapshot) -> str:
+    """On the whole schema, so that it also covers the tables of the next migration."""
+    if snapshot.dialect == "postgresql":
+        role, schema = snapshot.rows(POSTGRESQL_IDENTITY)[0]
+        return f"GRANT SELECT ON ALL TABLES IN SCHEMA {schema} TO {role};"
+    account, database = snapshot.rows(MYSQL_IDENTITY)[0]
+    user, _, host = (part.replace("'", "''") for part in account.rpartition("@"))
+    return _mysql_grant(database, f"'{user}'@'{host}'")
+
+
+def grant_for_denial(message: str) -> str | None:
+    """MySQL refuses the connection itself to an account with no grant in the database."""
+    match = DENIED_DATABASE.search(message)
+    return _mysql_grant(match[2], match[1]) if match else None
+
+
+def read_access(snapshot: Snapshot) -> Finding:
+    schema = snapshot.schema
+    fix = None if snapshot.dialect == "sqlite" else select_grant(snapshot)
+    try:
+        schema.require(*required_tables(schema))
+        holder_tables(schema)
+    except UnpermittedError as error:
+        return Finding("grants", "problem", f"Checks cannot run: {error}.", fix)
+    try:
+        schema.require(*size_tables(snapshot))
+    except UnpermittedError as error:
+        detail = f"An audit can miss a mapped task's last index: {error}."
+        return Finding("grants", "warning", detail, fix)
+    return Finding("grants", "ok", "Every table that the checks need can be read.")
+
+
+def write_access(snapshot: Snapshot) -> Finding:
+    if snapshot.dialect == "sqlite":
+        return Finding("read_only", "ok", "The file is opened read-only.")
+    if snapshot.dialect == "postgresql":
+        privileges = {row[0] for row in snapshot.rows(POSTGRESQL_WRITES)}
+    else:
+        privileges = set(_mysql_writes(snapshot))
+    if not privileges:
+        return Finding("read_only", "ok", "The account cannot write.")
+    return Finding(
+        "read_only",
+        "warning",
+        f"The account can write ({', '.join(sorted(privileges))}), though the watchdog never does.",
+        "Give the watchdog an account of its own that can only read.",
+    )
+
+
+def _mysql_writes(snapshot: Snapshot) -> Iterator[str]:
+    """Only privilege names leave here: MariaDB's lines also hold the password's hash."""
+    database = snapshot.rows(MYSQL_IDENTITY)[0][1]
+    for (line,) in snapshot.rows("SHOW GRANTS"):
+        if (grant := GRANT.match(line)) and _covers(grant[2], database):
+            yield from WRITING.findall(grant[1])
+
+
+def _covers(pattern: str, database: str) -> bool:
+    wildcards = {"*": ".*", "%": ".*", "_": "."}
+    parts = (wildcards.get(part, re.escape(part[-1])) for part in re.findall(r"\\?.", pattern))
+    return re.fullmatch("".join(parts), database) is not None
+
+
+def _mysql_grant(database: str, account: str) -> str:
+    return f"GRANT SELECT ON `{database.replace('`', '``')}`.* TO {account};"

@@ -1,0 +1,93 @@
+"""What can be seen, what is exposed and what to change."""
+
+from collections.abc import Iterator
+
+from ti_watchdog.config.settings import Settings
+from ti_watchdog.deadlocks.visibility import Visibility as Finding
+from ti_watchdog.deadlocks.visibility import visibility
+from ti_watchdog.doctor.account import grant_for_denial, read_access, select_grant, write_access
+from ti_watchdog.doctor.exposure import Exposed, exposures
+from ti_watchdog.errors import UnpermittedError, UnreachableError
+from ti_watchdog.metadb.database import MetadataDatabase
+from ti_watchdog.metadb.jobs import freshest_heartbeat_ages
+from ti_watchdog.metadb.release import FIRST_RELEASE, identify_release
+from ti_watchdog.metadb.snapshot import Snapshot
+from ti_watchdog.timestamps import utc_now
+
+SKEW_LIMIT_SECONDS = 5
+PRODUCTS = {"mysql": "MySQL", "postgresql": "PostgreSQL", "sqlite": "SQLite"}
+
+
+def diagnose(database: MetadataDatabase, settings: Settings) -> list[Finding]:
+    """Raises `DatabaseError` if there is no Airflow database to examine."""
+    try:
+        with database.snapshot(airflow_schema=False) as snapshot:
+            clock = _clock(snapshot)
+            product = "MariaDB" if snapshot.is_mariadb else PRODUCTS[snapshot.dialect]
+            connection = f"{product} {snapshot.server_version} at {database.name}."
+            findings = [Finding("connection", "ok", connection), write_access(snapshot)]
+    except UnreachableError as error:
+        if grant := grant_for_denial(str(error)):
+            return [Finding("grants", "problem", f"The watchdog {error}.", grant)]
+        raise
+    try:
+        with database.snapshot() as snapshot:
+            findings += [read_access(snapshot), _release(snapshot, settings)]
+            findings += _exposures(snapshot, settings)
+            findings += [_heartbeats(snapshot, settings)] if snapshot.schema.has("job") else []
+    except UnpermittedError as error:
+        with database.snapshot(airflow_schema=False) as snapshot:
+            fix = select_grant(snapshot)
+        findings.append(Finding("grants", "problem", f"No check can run: {error}.", fix))
+    return [*findings, *visibility(database, settings), clock]
+
+
+def _release(snapshot: Snapshot, settings: Settings) -> Finding:
+    setting, revision = settings.airflow.release, snapshot.schema.revision
+    release = identify_release(snapshot.schema, setting)
+    detail = f"Airflow {release} (schema revision {revision or 'not readable'})."
+    if setting and not release.is_exact:
+        detail += f" airflow.release says {setting}, which does not fit, and is ignored."
+        return Finding("airflow", "warning", detail, "Correct airflow.release, or unset it.")
+    if revision not in FIRST_RELEASE:
+        detail += " The watchdog does not know this revision, and goes by the columns."
+        return Finding("airflow", "info", detail)
+    return Finding("airflow", "ok", detail)
+
+
+def _exposures(snapshot: Snapshot, settings: Settings) -> Iterator[Finding]:
+    for fault, (exposed, detail, fix) in exposures(snapshot, settings.airflow).items():
+        verdict = {"yes": "Exposed", "possibly": "Possibly exposed", "no": "Not exposed"}[exposed]
+        yield Finding(
+            f"{fault}_exposure",
+            "ok" if exposed is Exposed.NO else "warning" if fix else "info",
+            f"{verdict}: {detail}.",
+            fix and f"{fix[0].upper()}{fix[1:]}.",
+        )
+
+
+def _heartbeats(snapshot: Snapshot, settings: Settings) -> Finding:
+    ages = freshest_heartbeat_ages(snapshot)
+    if not ages:
+        return Finding("heartbeats", "info", "No scheduler or triggerer has run here.")
+    if (lead := -min(ages.values())) > SKEW_LIMIT_SECONDS:
+        detail = f"Airflow's clock is at least {lead:.0f} s ahead of the database server's."
+        fix = "Synchronise them: a dead triggerer is noticed that much later."
+        return Finding("heartbeats", "warning", detail, fix)
+    limit = settings.triggers.heartbeat_limit.total_seconds()
+    listed = ", ".join(f"{name} {max(age, 0):,.0f} s ago" for name, age in ages.items())
+    are_fresh = max(ages.values()) <= limit
+    return Finding("heartbeats", "ok" if are_fresh else "info", f"Last heartbeats: {listed}.")
+
+
+def _clock(snapshot: Snapshot) -> Finding:
+    skew = snapshot.age(utc_now())
+    if abs(skew) <= SKEW_LIMIT_SECONDS:
+        return Finding("clock", "ok", f"The server's clock is within {abs(skew):.1f} s of ours.")
+    return Finding(
+        "clock",
+        "warning",
+        f"The server's clock is {abs(skew):,.0f} s {'ahead of' if skew > 0 else 'behind'} ours. "
+        "Ages are measured on the server's, so they are wrong if it differs from Airflow's too.",
+        "Synchronise the clocks.",
+    )
