@@ -1,0 +1,46 @@
+"""The package installs as users install it, beside PyPI's `watchdog`, and its demo runs there."""
+
+import os
+import sys
+
+import pytest
+
+from tests.support.processes import run
+from tests.support.programs import CHECKOUT, system_program
+from tests.support.servers import free_port
+
+IMPORT_BOTH = "import ti_watchdog, watchdog.observers; print(ti_watchdog.__file__)"
+
+
+def wheel(directory):
+    """Built from the source distribution, so that one is checked too."""
+    run(sys.executable, "-m", "build", "--outdir", directory / "dist", CHECKOUT)
+    [built] = (directory / "dist").glob("*.whl")
+    return built
+
+
+def git_url(directory):
+    """A repository of the files as they are now, so that uncommitted work is tested too."""
+    git = [system_program("git", "git"), "--git-dir", directory / "repository.git"]
+    run(*git, "init", "--quiet", "--bare")
+    git += ["--work-tree", CHECKOUT, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    run(*git, "add", ".", cwd=CHECKOUT)
+    run(*git, "commit", "--quiet", "--no-gpg-sign", "--message", "Test", cwd=CHECKOUT)
+    return f"git+{(directory / 'repository.git').as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.system)])
+def test_it_installs_beside_the_watchdog_library_and_the_demo_runs(tmp_path, source):
+    programs = tmp_path / "venv" / "bin"
+    run(sys.executable, "-m", "venv", "--without-pip", programs.parent)
+    pip = [sys.executable, "-m", "pip", "--python", programs / "python"]
+    run(*pip, "install", "--quiet", "--no-compile", "watchdog", source(tmp_path))
+    outside = {"cwd": tmp_path, "env": {"PATH": os.defpath, "HOME": str(tmp_path)}}
+
+    imported = run(programs / "python", "-c", IMPORT_BOTH, **outside)
+    options = ["--duration", "12s", "--listen", f"127.0.0.1:{free_port()}"]
+    shown = run(programs / "ti-watchdog", "demo", *options, **outside)
+
+    assert imported.startswith(str(programs.parent))
+    assert "simulat" in shown.lower()
+    assert "vanished" in shown
