@@ -6,6 +6,9 @@ import pytest
 
 from tests.support.servers import start_server
 
+# These install and run Airflow itself: `make e2e`.
+collect_ignore = ["e2e"]
+
 
 @pytest.fixture(scope="session")
 def servers():

@@ -1,0 +1,79 @@
+"""Unmodified Airflow loses rows through its own trigger clean-up. The watchdog names them all."""
+
+from collections import Counter
+
+import pytest
+import sqlalchemy as sa
+
+from tests.e2e.watcher import LOST, key_of
+
+pytestmark = pytest.mark.timeout(1800)
+
+DAG_FILES = ["race.py"]
+POLL_INTERVAL = "5s"
+PARKED_TRIGGERS = 20_000
+RUNS = 3
+EVERY_ROW = [
+    *((task_id, -1) for task_id in ("start", "inner", "child", "merge")),
+    *((f"leaf_{n}", -1) for n in range(4)),
+    *(("shard", n) for n in range(3)),
+]
+
+PARKING_RUN = """
+INSERT INTO dag_run (dag_id, run_id, run_type, state, run_after)
+VALUES ('parking', 'parking', 'manual', 'success', NOW())
+"""
+PARK_TRIGGER = """
+INSERT INTO `trigger` (id, classpath, kwargs, created_date, queue)
+VALUES (:n, 'parked', '{}', NOW(), 'unserved')
+"""
+PARK_TASK = """
+INSERT INTO task_instance
+    (id, dag_id, run_id, task_id, map_index, state, trigger_id, pool, pool_slots, try_number)
+SELECT MD5(id), 'parking', 'parking', 'parked', id - 1, 'deferred', id, 'default_pool', 0, 1
+FROM `trigger`
+"""
+
+
+def park_triggers(airflow):
+    """The race lasts as long as the clean-up's scan of `trigger`, so make that table large."""
+    with airflow.database.engine.begin() as connection:
+        connection.execute(sa.text(PARKING_RUN))
+        connection.execute(sa.text(PARK_TRIGGER), [{"n": n + 1} for n in range(PARKED_TRIGGERS)])
+        connection.execute(sa.text(PARK_TASK))
+
+
+def test_exactly_the_rows_that_airflow_lost_are_reported_and_come_back(airflow, watchdog):
+    park_triggers(airflow)
+    airflow.set_knob("deferrals", 2)
+    runs = [airflow.trigger("race", f"run_{n}") for n in range(RUNS)]
+    states = [run.ended() for run in runs]
+    missing = {("race", run.run_id, *key) for run in runs for key in EVERY_ROW - run.rows().keys()}
+    watchdog.catch_up()
+    incidents = watchdog.incidents(LOST)
+    still_lost = [each for each in incidents if each["status"] == "open"]
+    print(f"Runs ended {states}; Airflow lost {len(missing)} of {RUNS * len(EVERY_ROW)} rows.")
+    print(f"Reported: {Counter((each['cause'], each['outcome']) for each in incidents)}")
+    print(f"Deadlocks: {Counter(each['group'] for each in watchdog.incidents('deadlock'))}")
+    print(f"Components that exited: {airflow.restarts}")
+
+    assert missing, "Airflow lost no row this time, so nothing was shown: run it again"
+    assert sorted(map(key_of, still_lost)) == sorted(missing)
+    assert {(each["confidence"], each["cause"]) for each in still_lost} == {
+        ("confirmed", "trigger_cascade")
+    }
+    # Airflow makes a lost index again while one of its siblings has yet to start.
+    assert {each["task_id"] for each in incidents if each not in still_lost} <= {"shard"}
+    assert sorted(map(key_of, watchdog.audit())) == sorted(missing)
+    assert watchdog.incidents("orphaned_trigger") == []
+
+    airflow.set_knob("deferrals", 0)
+    for run in runs:
+        while lost := sorted(EVERY_ROW - run.rows().keys()):
+            key = ("race", run.run_id, *lost[0])
+            watchdog.follow_recovery(watchdog.loss(key))
+            run.ended()
+            watchdog.loss(key, status="resolved")
+            watchdog.catch_up()
+        assert run.rows() == dict.fromkeys(EVERY_ROW, "success")
+    assert watchdog.metric("open_vanished_task_instances") == 0
