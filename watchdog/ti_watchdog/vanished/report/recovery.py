@@ -2,13 +2,13 @@
 
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
 from ti_watchdog.incident import Json
 from ti_watchdog.vanished.model import FINISHED, UNMAPPED, Key
-from ti_watchdog.vanished.report.aftermath import Aftermath
+from ti_watchdog.vanished.report.aftermath import HAS_RUN, Aftermath
 from ti_watchdog.vanished.terms import Outcome
 
 CURL = (
@@ -27,8 +27,9 @@ class Plan:
     steps: list[Json] = field(default_factory=list)
     reruns: set[str] = field(default_factory=set)
 
-    def add(self, text: str, command: str | None = None) -> None:
-        self.steps.append({"text": text, "command": command})
+    def add(self, text: str, *commands: str) -> None:
+        """Commands that must not be run apart share one step, and stop at the first failure."""
+        self.steps.append({"text": text, "command": " && ".join(commands) or None})
 
 
 def recovery_for(aftermath: Aftermath, key: Key) -> Json:
@@ -49,8 +50,10 @@ class _Planner:
         self._case = aftermath.case
         self._run = aftermath.case.run
         self._key = key
-        self._impact = aftermath.impact(key.task_id)
         self._plan = Plan()
+        ran_without, stranded = aftermath.impact(key.task_id)
+        self._stranded = set(stranded)
+        self._dependants = self._find_dependants(set(ran_without))
 
     def plan(self) -> Plan:
         siblings = self._aftermath.rows_by_task.get(self._key.task_id)
@@ -71,32 +74,45 @@ class _Planner:
         return self._plan
 
     def _clear_a_sibling(self, sibling: Key) -> None:
-        ran = self._impact.ran_without_upstream
-        self._plan.reruns = {str(sibling), *ran}
-        also = ", and the tasks that ran on partial input" if ran else ""
+        self._plan.reruns = {str(sibling), *self._that_repeat(self._dependants)}
+        also = " and the tasks downstream" if self._dependants else ""
         text = f"Clear {sibling}{also}. The scheduler then creates the missing indexes."
         if not self._case.is_airflow_2:
-            self._plan.add(text, self._clear([(sibling.task_id, sibling.map_index), *ran]))
+            targets = [(sibling.task_id, sibling.map_index), *self._dependants]
+            self._plan.add(text, self._clear(targets))
             return
-        self._plan.add(f"{text} Use the UI for {sibling}: the API would clear every index.")
-        if ran:
-            self._plan.add("Clear the tasks that ran on partial input.", self._clear([*ran]))
+        # This API clears no single index, but it can fail one and then clear what has failed.
+        row = f"taskInstances/{quote(sibling.task_id, safe='')}/{sibling.map_index}"
+        fail = {"dry_run": False, "new_state": "failed"}
+        self._plan.add(
+            text,
+            *([self._clear(self._dependants, reset_dag_runs=False)] if self._dependants else []),
+            self._request("PATCH", f"{self._run_path()}/{row}", fail),
+            self._clear([sibling.task_id], only_failed=True),
+        )
 
     def _clear_on_latest_version(self) -> None:
-        ran, stranded = self._impact
-        targets = [*ran, *stranded] or [self._cheapest_to_rerun()]
-        self._plan.reruns = set(targets) - set(stranded)
+        targets = self._dependants or [self._cheapest_to_rerun()]
+        self._plan.reruns = self._that_repeat(targets)
+        what = "the tasks downstream" if self._dependants else targets[0]
+        text = f"Clear {what}"
+        first = []
+        # Only the clear of a finished run makes Airflow look for missing rows.
         if self._run.is_active and self._case.release.first < (3, 4, 1):
             if self._aftermath.outcome is Outcome.STRANDED:
-                self._plan.add("Mark the run failed: it cannot end.", self._set_run_state("failed"))
-                # Marking it skips every waiting task, also those that wait for another lost row.
-                targets += self._unfinished_tasks() - set(targets)
+                text = "The run cannot end, so mark it failed. Then clear its waiting tasks"
+                first = [self._set_run_state("failed")]
+                # Marking it skips them all, also those that wait for another lost row.
+                targets = sorted({*targets, *self._unfinished_tasks()})
             else:
-                self._plan.add("Wait until the run has ended. These steps are then updated.")
+                text = f"Wait for the run to end, which the command does. Then clear {what}"
+                wait = self._request("GET", f"{self._run_path()}/wait?interval=5")
+                first = [f"{wait} -o /dev/null"]
         self._plan.add(
-            "Clear these tasks on the DAG's latest version, which creates the missing row. "
+            f"{text} on the DAG's latest version, which creates the missing row. "
             "The run moves to the latest code.",
-            self._clear(sorted(targets), run_on_latest_version=True),
+            *first,
+            self._clear(targets, run_on_latest_version=True),
         )
 
     def _change_the_dag(self) -> None:
@@ -120,16 +136,17 @@ class _Planner:
             **{f"include_{side}": False for side in ("upstream", "downstream", "future", "past")},
         }
         self._plan.add(
-            f"Mark {unmapped[0]}, which has succeeded, as successful. That creates the missing row.",
+            f"Mark {unmapped[0]} as successful once more. That creates the missing row.",
             self._request("POST", "updateTaskInstancesState", body),
         )
         self._requeue()
 
     def _requeue(self) -> None:
-        if ran := self._impact.ran_without_upstream:
-            self._plan.reruns = set(ran)
-            self._plan.add("Clear the tasks that ran without it.", self._clear([*ran]))
-        self._plan.add("Queue the run again.", self._set_run_state("queued"))
+        self._plan.reruns = self._that_repeat(self._dependants)
+        if self._dependants:
+            self._plan.add("Clear the tasks downstream.", self._clear(self._dependants))
+        else:
+            self._plan.add("Queue the run again.", self._set_run_state("queued"))
 
     def _start_a_new_run(self) -> None:
         structure = self._case.structure.current
@@ -140,15 +157,43 @@ class _Planner:
         )
         self._plan.add("Trigger the DAG with that date and configuration. Every task runs again.")
 
+    def _find_dependants(self, ran_without: set[str]) -> list[str]:
+        """The tasks downstream, whether they wait, were skipped or ran without the lost row."""
+        reached: set[str] = set()
+        pending = [self._key.task_id]
+        while pending:
+            task = self._case.task(pending.pop())
+            children = set(task.downstream if task else ()) - reached
+            reached |= children
+            pending += children
+        return sorted(
+            task_id
+            for task_id in reached & self._aftermath.rows_by_task.keys()
+            if task_id in ran_without or not self._has_run(task_id)
+        )
+
+    def _that_repeat(self, task_ids: Iterable[str]) -> set[str]:
+        """Those that have run, or in an active run may have by the time they are cleared."""
+        is_moving = self._aftermath.outcome is Outcome.RUN_ACTIVE
+        return {t for t in task_ids if self._has_run(t) or (is_moving and t not in self._stranded)}
+
+    def _has_run(self, task_id: str) -> bool:
+        return any(row.state in HAS_RUN for row in self._aftermath.rows_by_task[task_id].values())
+
     def _cheapest_to_rerun(self) -> str:
         """A task that never ran, else the one with the fewest rows, a parent for choice."""
         lost = self._case.task(self._key.task_id)
 
         def cost(task_id: str) -> tuple[bool, bool, int, bool, str]:
             task, rows = self._case.task(task_id), self._aftermath.rows_by_task[task_id]
-            has_run = any(row.started for row in rows.values())
             is_parent = bool(lost and task_id in lost.upstream)
-            return task is None, has_run, len(rows), not is_parent, task_id
+            return (
+                task is None,
+                bool(self._that_repeat([task_id])),
+                len(rows),
+                not is_parent,
+                task_id,
+            )
 
         return min(self._aftermath.rows_by_task, key=cost)
 
