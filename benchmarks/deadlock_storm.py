@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import os
 import random
 import re
 import sys
@@ -58,7 +59,8 @@ class PtDeadlockLogger:
         program = system_program("pt-deadlock-logger", "percona-toolkit")
         options = ("--no-version-check", "--tab", "--columns=txn_id,thread,query")
         command = [program, *options, f"--interval={interval}", source]
-        self._process = stack.enter_context(Process(command, log))
+        unbuffered = {**os.environ, "PERLIO": ":unix"}
+        self._process = stack.enter_context(Process(command, log, env=unbuffered))
 
     def result(self):
         assert self._process.is_running, self._process.output()

@@ -81,6 +81,15 @@ def test_paging_skips_and_repeats_nothing_while_incidents_arrive(serve):
     assert page["total"] == 29
 
 
+def test_a_page_of_large_incidents_ends_early_and_says_where(serve):
+    daemon = serve()
+    commit(daemon.state.store(), [loss(n, evidence={"reasons": ["x" * 600_000]}) for n in range(3)])
+    first = listed(daemon)
+    second = listed(daemon, cursor=first["next_cursor"])
+    assert [len(page["incidents"]) for page in (first, second)] == [2, 1]
+    assert second["next_cursor"] is None
+
+
 @pytest.mark.parametrize(
     "query",
     [
@@ -165,17 +174,17 @@ def test_incidents_with_little_evidence_have_pages(serve):
 
 def test_silent_clients_and_stuck_pages_leave_room_for_a_scrape(serve, monkeypatch):
     daemon = serve()
-    release, stuck = threading.Event(), []
-    monkeypatch.setattr(search, "count", lambda *_: (stuck.append(1), release.wait(60), 0)[-1])
+    release = threading.Event()
+    monkeypatch.setattr(search, "count", lambda *_: int(release.wait(60)))
     with contextlib.ExitStack() as stack:
         for _ in range(150):
             stack.enter_context(socket.create_connection(("127.0.0.1", daemon.web.address.port)))
         threads = stack.enter_context(ThreadPoolExecutor(THREADS))
         stack.callback(release.set)
         pages = [threads.submit(get, daemon, "/api/v1/incidents") for _ in range(THREADS)]
-        wait_for(lambda: len(stuck) == THREADS_FOR_PAGES, "the pages to be stuck", 8)
+        wait_for(lambda: sum(not page.done() for page in pages) == THREADS_FOR_PAGES, "refusals", 8)
         assert get(daemon, "/metrics").status == 200
-        assert sum(not page.done() for page in pages) >= THREADS_FOR_PAGES
+    assert sorted(page.result().status for page in pages) == [200] * THREADS_FOR_PAGES + [503] * 2
     assert get(daemon, "/api/v1/incidents").status == 200
 
 

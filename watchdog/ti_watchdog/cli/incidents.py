@@ -102,7 +102,7 @@ def list_(store: Store, wanted: Filter, form: str, limit: int | None, cursor: st
     if limit is None and form != "table":
         WRITERS[form](search.every(store, wanted, cursor), sys.stdout)
         return
-    page = search.page(store, wanted, limit or TABLE_ROWS, cursor)
+    page = search.page(store, wanted, limit or TABLE_ROWS, cursor, max_bytes=sys.maxsize)
     if page.bodies or form != "table":
         WRITERS[form](page.incidents(), sys.stdout)
     else:

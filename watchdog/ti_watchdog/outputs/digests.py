@@ -14,7 +14,7 @@ QUIET_SECONDS = 1.5
 LONGEST_GATHERING_SECONDS = {Kind.VANISHED: 30.0, Kind.ORPHANED: 5.0, Kind.DEADLOCK: 5.0}
 # Between messages about one cause or signature. Lost rows never wait for this.
 PAUSE_SECONDS = 60.0
-STATES_REMEMBERED = 60_000
+OUTCOMES_REMEMBERED = 5000
 
 
 class Topic(NamedTuple):
@@ -54,7 +54,7 @@ class Digests:
         self.read_through = 0
         self._gathering: dict[Topic, Digest] = {}
         self._sent_at: dict[Topic, float] = {}
-        self._states: set[int] = set()
+        self._outcomes_sent: dict[Topic, str | None] = {}
 
     def __len__(self) -> int:
         return len(self._gathering)
@@ -73,12 +73,8 @@ class Digests:
         topic = Topic(
             header.kind, header.group, header.occurrence, header.status, header.confidence
         )
-        state = hash((header.id, topic, header.outcome))
-        if header.change == ChangeType.UPDATED and state in self._states:
-            return  # Only its evidence changed.
-        if len(self._states) >= STATES_REMEMBERED:
-            self._states.clear()
-        self._states.add(state)
+        if header.change == ChangeType.UPDATED and self._is_old_news(topic, header.outcome):
+            return
         digest = self._gathering.setdefault(
             topic, Digest(topic, header.change, header.seq, now, now)
         )
@@ -95,9 +91,17 @@ class Digests:
                 waiting_groups.add(topic[:2])
                 continue
             del self._gathering[topic]
+            if len(self._outcomes_sent) >= OUTCOMES_REMEMBERED:
+                self._outcomes_sent.clear()
+            self._outcomes_sent[topic] = digest.outcome
             if topic.kind != Kind.VANISHED:
                 self._sent_at[topic] = now
             yield digest
+
+    def _is_old_news(self, topic: Topic, outcome: str | None) -> bool:
+        """Evidence changes often as a run goes on. Only a new outcome is worth a message."""
+        is_about_to_differ = topic in self._gathering and self._gathering[topic].outcome != outcome
+        return self._outcomes_sent.get(topic, "") == outcome and not is_about_to_differ
 
     def _is_ready(self, digest: Digest, now: float) -> bool:
         if now < self._sent_at.get(digest.topic, -PAUSE_SECONDS) + PAUSE_SECONDS:

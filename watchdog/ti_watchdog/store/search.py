@@ -12,24 +12,22 @@ from ti_watchdog.incident import Confidence, Incident, Kind, Status
 from ti_watchdog.store.store import Store
 from ti_watchdog.timestamps import iso, parse_moment
 
-# Only the keys are sorted; bodies are read for the one page.
+# Only keys are sorted; bodies are read for the one page.
 PAGE = """
-SELECT opened_at, seq, body FROM incidents WHERE seq IN (
-    SELECT seq FROM incidents WHERE {conditions} ORDER BY opened_at DESC, seq DESC LIMIT ?)
-ORDER BY opened_at DESC, seq DESC
+SELECT opened_at, seq FROM incidents {index} WHERE {conditions}
+ORDER BY opened_at DESC, seq DESC LIMIT ?
 """
+BODY = "SELECT body FROM incidents WHERE seq = ?"
 COUNT = "SELECT COUNT(*) FROM incidents WHERE {conditions}"
 WITH_PREFIX = "SELECT id FROM incidents WHERE id >= ?1 AND id < ?1 || '~' ORDER BY id LIMIT 2"
 DAMAGED_RUNS = """
-SELECT COUNT(*), id, MAX(opened_at) FROM incidents WHERE seq IN (
-    SELECT seq FROM incidents WHERE kind = ? AND status = 'open' AND confidence = 'confirmed')
-GROUP BY group_key ORDER BY 3 DESC LIMIT ?
+SELECT COUNT(*) OVER (), lost, seq FROM (
+    SELECT COUNT(*) AS lost, seq, MAX(opened_at) AS newest FROM incidents
+    WHERE kind = ? AND status = 'open' AND confidence = 'confirmed' GROUP BY group_key)
+ORDER BY newest DESC LIMIT ?
 """
-COUNT_DAMAGED_RUNS = """
-SELECT COUNT(DISTINCT group_key) FROM incidents
-WHERE kind = ? AND status = 'open' AND confidence = 'confirmed'
-"""
-ITERATION_PAGE = 200
+ITERATION_PAGE = 1000
+PAGE_BYTES = 1024 * 1024
 
 FILTER_NAMES = ("since", "until", "kind", "status", "confidence", "dag", "run", "group")
 # 2026-01-05T10:00:03.120000Z_4711
@@ -101,8 +99,13 @@ class Page(NamedTuple):
         return (Incident.from_json(json.loads(body)) for body in self.bodies)
 
 
-def page(store: Store, wanted: Filter, limit: int, cursor: str | None = None) -> Page:
-    """A cursor names a place in the order, so new incidents do not shift later pages."""
+def page(
+    store: Store, wanted: Filter, limit: int, cursor: str | None = None, max_bytes: int = PAGE_BYTES
+) -> Page:
+    """A cursor names a place in the order, so new incidents do not shift later pages.
+
+    A page of large incidents ends before `limit`.
+    """
     conditions, parameters = wanted.to_sql()
     if cursor:
         place = CURSOR.fullmatch(cursor)
@@ -110,9 +113,20 @@ def page(store: Store, wanted: Filter, limit: int, cursor: str | None = None) ->
             raise BadFilterError("bad cursor: expected the one that came with the page before")
         conditions += " AND (opened_at, seq) < (?, ?)"
         parameters += [place[1], int(place[2])]
-    rows = store.file.query(PAGE.format(conditions=conditions), [*parameters, limit + 1])
-    next_cursor = "{}_{}".format(*rows[limit - 1][:2]) if len(rows) > limit else None
-    return Page([body for _, _, body in rows[:limit]], next_cursor)
+    # In time order, SQLite would read every whole row to find a rare DAG. This index has the name.
+    index = "INDEXED BY incidents_by_status" if wanted.dag and not wanted.run else ""
+    rows = store.file.query(
+        PAGE.format(index=index, conditions=conditions), [*parameters, limit + 1]
+    )
+    bodies: list[str] = []
+    size = 0
+    for taken, (_, seq) in enumerate(rows):
+        if taken == limit or size >= max_bytes:
+            return Page(bodies, "{}_{}".format(*rows[taken - 1]))
+        for (body,) in store.file.query(BODY, (seq,)):  # Retention may just have dropped it.
+            bodies.append(body)
+            size += len(body)
+    return Page(bodies, None)
 
 
 def every(store: Store, wanted: Filter, cursor: str | None = None) -> Iterator[Incident]:
@@ -145,9 +159,13 @@ def by_prefix(store: Store, prefix: str) -> Incident:
 
 def damaged_runs(store: Store, limit: int) -> tuple[int, list[tuple[int, Incident]]]:
     """How many runs lack rows now; for the latest, how many each lacks and its newest incident."""
-    total = store.file.query(COUNT_DAMAGED_RUNS, (Kind.VANISHED.value,))[0][0]
     rows = store.file.query(DAMAGED_RUNS, (Kind.VANISHED.value, limit))
-    return total, [(lost, found) for lost, newest, _ in rows if (found := store.get(newest))]
+    runs = [
+        (lost, Incident.from_json(json.loads(body)))
+        for _, lost, seq in rows
+        for (body,) in store.file.query(BODY, (seq,))
+    ]
+    return rows[0][0] if rows else 0, runs
 
 
 def _moment(name: str, text: str | None, now: datetime) -> datetime | None:

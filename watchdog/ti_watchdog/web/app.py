@@ -18,7 +18,7 @@ from ti_watchdog.web.pages import pages, render
 from ti_watchdog.web.probes import probes
 from ti_watchdog.web.rendering import CONTENT_POLICY
 
-THREADS = 8
+THREADS = 6
 # However busy the pages are, a scrape and a probe find a thread.
 THREADS_FOR_PAGES = THREADS - 2
 HEADERS = {
@@ -42,6 +42,8 @@ def create_app(
     app.register_blueprint(api(state))
     gate = Gate(settings.http, bound_host)
     page_threads = threading.Semaphore(THREADS_FOR_PAGES)
+    # Pages made side by side come no sooner, and take memory and time from the checks.
+    one_at_a_time = threading.Lock()
 
     @app.before_request
     def guard() -> None:
@@ -52,10 +54,12 @@ def create_app(
         g.has_thread = page_threads.acquire(blocking=False)
         if not g.has_thread:
             raise ServiceUnavailable("Too many requests at once. Try again.", retry_after=1)
+        one_at_a_time.acquire()
 
     @app.teardown_request
     def release(_error: BaseException | None) -> None:
         if g.pop("has_thread", False):
+            one_at_a_time.release()
             page_threads.release()
 
     @app.after_request
