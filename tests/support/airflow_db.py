@@ -228,12 +228,15 @@ class Run:
         self.version = version
         self.rows = {}
         self._regions = {}
+        self._last_archived = {}
 
     @committed
     def add_rows(self, keys, **columns):
         rows = []
         for task, index in keys:
             row = self.rows[task, index] = TaskRow(self.tables.uuid())
+            if (task, index) in self._last_archived:
+                row.try_number = self._last_archived[task, index] + 1
             rows.append(self._columns(task, index, row) | columns)
         self.tables.insert_many("task_instance", rows)
 
@@ -292,6 +295,7 @@ class Run:
     @committed
     def delete_row(self, task, index=-1):
         self.tables.delete("task_instance", **self._key(task, index))
+        self._last_archived.pop((task, index), None)
         del self.rows[task, index]
 
     @committed
@@ -342,13 +346,15 @@ class Run:
         self.airflow.log("post_clear_task_instances", **self.name, execution_date=self.logical_date)
         if self.state not in ("queued", "running"):
             now = self.airflow.now()
-            self._update_run("running", queued_at=now, start_date=now, end_date=None)
+            self._update_run(
+                "running", queued_at=now, start_date=now, end_date=None, clear_number=1
+            )
 
     @committed
     def supersede(self, task, index=-1):
         """Airflow 3.4 archives the row, and gives it no successor."""
         row = self.rows.pop((task, index))
-        self._archive(row, "superseded")
+        self._archive(task, index, row, "superseded")
 
     @committed
     def adopt_latest_version(self):
@@ -384,7 +390,7 @@ class Run:
         row = self.rows[task, index]
         if self.airflow.has_regions:
             if row.state not in (None, "up_for_retry"):
-                self._archive(row, "retry")
+                self._archive(task, index, row, "retry")
                 row.id, row.state, row.trigger_id = self.tables.uuid(), state, None
                 row.try_number += 1
                 self.tables.insert("task_instance", **self._columns(task, index, row))
@@ -397,7 +403,8 @@ class Run:
         row.id, row.state, row.trigger_id = self.tables.uuid(), state, None
         self._update(task, index, id=row.id)
 
-    def _archive(self, row, reason):
+    def _archive(self, task, index, row, reason):
+        self._last_archived[task, index] = row.try_number
         self.tables.update(
             "task_instance",
             {"id": row.id},

@@ -114,6 +114,7 @@ class Examiner:
         return replace(
             case,
             events=log.task_events(snapshot, run, tasks, case.born_at),
+            marked_at=log.last_marked(snapshot, run, tasks),
             archived=archived_tries(snapshot, run.ref, tasks)
             if snapshot.schema.has_regions
             else None,
@@ -134,8 +135,7 @@ def _runs_with_residue(
 ) -> list[int]:
     runs = [run for run, _, _ in of_one_dag]
     tasks = set().union(*(undecided for _, _, undecided in of_one_dag))
-    # A clear moves a run's dates, so its rows' events can be older than all of them.
-    since = min(min(filter(None, (r.born_at, r.logical_date)), default=LONG_AGO) for r in runs)
+    since = min(run.born_after or LONG_AGO for run in runs)
     logged = log.logged_keys(snapshot, runs, sorted(tasks), since)
     return [
         run.ref.id

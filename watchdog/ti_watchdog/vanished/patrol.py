@@ -136,6 +136,12 @@ class Patrol:
             dags = runs.known_dags(snapshot, {run.ref.dag_id for run in deleted})
         findings = Findings()
         for run in deleted:
+            if run.is_followed and run.ref.id in pulses and pulses[run.ref.id].ref == run.ref:
+                # Before Airflow 3.2 a clear looks the same as a namesake, so let the rows decide.
+                memory.forget_rows(
+                    findings, run._replace(incarnation=pulses[run.ref.id].incarnation)
+                )
+                continue
             if run.is_followed:
                 yield from close_deleted_run(self._store, run.ref)
             removal = Removal.RUN_DELETED if run.ref.dag_id in dags else Removal.DAG_DELETED

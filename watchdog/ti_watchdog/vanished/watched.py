@@ -119,8 +119,7 @@ class Watchlist:
         """Forget what was seen, and keep only which runs to look at."""
         findings = Findings(forget=[BOOKMARKS])
         for watched in self.runs.values():
-            findings.forget.append(f"{ROWS}{watched.ref.id}")
-            keep(findings, watched._replace(fingerprint="", in_flight="", updated_at=None))
+            forget_rows(findings, watched)
         return findings
 
 
@@ -142,6 +141,11 @@ def keep_rows(
         "newest_update": iso(newest_update),
     }
     keep(findings, watched._replace(in_flight=in_flight))
+
+
+def forget_rows(findings: Findings, watched: Watched) -> None:
+    findings.forget.append(f"{ROWS}{watched.ref.id}")
+    keep(findings, watched._replace(fingerprint="", in_flight="", updated_at=None))
 
 
 def keep_followed(findings: Findings, run: RunRef, followed: Followed) -> None:

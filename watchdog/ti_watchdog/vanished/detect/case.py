@@ -29,6 +29,7 @@ class Case:
     recollection: Recollection | None = None
     difference: Difference = field(default_factory=Difference)
     events: Mapping[Key, Sequence[Event]] = field(default_factory=dict)
+    marked_at: Mapping[str, datetime] = field(default_factory=dict)
     archived: Mapping[Key, Sequence[ArchivedTry]] | None = None
     """None before Airflow 3.4."""
     history: Mapping[Key, int] = field(default_factory=dict)
@@ -39,6 +40,10 @@ class Case:
     @property
     def is_airflow_2(self) -> bool:
         return self.release.first < (3, 0, 0)
+
+    @property
+    def born_after(self) -> datetime:
+        return min(self.born_at, self.run.born_after or self.born_at)
 
     def task(self, task_id: str) -> Task | None:
         return self.structure.current.tasks.get(task_id) if self.structure.current else None

@@ -129,9 +129,13 @@ def _db_clean(case: Case, key: Key) -> Excuse:
         return None
     if not is_logged:
         return MAYBE_CLEANED if case.remembered(key) else AGED_OUT
-    if case.ended_deferred(key):
+    if case.ended_deferred(key) and not _was_marked_since(case, key):
         return None if _child_never_ran(case, key) else MAYBE_CLEANED
     return Removal.DB_CLEAN if _started_before_survivors(case, key) else MAYBE_CLEANED
+
+
+def _was_marked_since(case: Case, key: Key) -> bool:
+    return case.marked_at.get(key.task_id, case.born_at) > case.events_of(key)[-1].at
 
 
 def _has_aged_out(case: Case, ended_at: datetime) -> bool:
@@ -151,19 +155,20 @@ def _earlier_row_survives(case: Case, key: Key) -> bool:
     has_one_graph = len(case.structure.versions) == 1 and not key.iteration
     if task and has_one_graph and task.trigger_rule not in STARTS_EARLY:
         for parent in filter(None, map(case.rows.get, _rows_of(task.upstream))):
-            # A parent that ran again may have started after its child.
-            if parent.try_number <= 1:
+            # A parent starts after its child if it runs again, or if the child was forced.
+            is_forced = any(e.at < (parent.start_date or case.now) for e in case.events_of(key))
+            if parent.try_number <= 1 and not is_forced:
                 return True
-    started_after = case.born_at
+    started_after = case.born_after
     # In a pruned log the first `running` that is left may be a resumption.
-    if (start := _logged_start(case, key)) and not _is_log_pruned(case, case.born_at):
+    if (start := _logged_start(case, key)) and not _is_log_pruned(case, case.born_after):
         started_after = start
     survivors = (case.first_start, case.traces.earlier_runs_started)
     return any(start and start < started_after for start in survivors)
 
 
 def _started_before_survivors(case: Case, key: Key) -> bool:
-    if case.first_start is None or _is_log_pruned(case, case.born_at):
+    if case.first_start is None or _is_log_pruned(case, case.born_after):
         return True
     if start := _logged_start(case, key):
         return start <= case.first_start

@@ -1,6 +1,6 @@
 """Weighs the witnesses against Airflow's deliberate deletes."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from ti_watchdog.incident import Confidence
@@ -72,7 +72,7 @@ def _gather_claims(case: Case, reported: Collection[Key]) -> Claims:
     claims: Claims = {}
     for keys, claim in (
         (case.difference.gone, SEEN),
-        ((k for k in case.events if k.task_id not in loops and lacks_row(k, indexes)), LOGGED),
+        ((k for k in _logged(case) if k.task_id not in loops and lacks_row(k, indexes)), LOGGED),
         ((k for k in case.archived or () if lacks_row(k, indexes)), ARCHIVED),
     ):
         for key in keys:
@@ -83,9 +83,23 @@ def _gather_claims(case: Case, reported: Collection[Key]) -> Claims:
     known = indexes_of(reported)
     for task, claimed in indexes_of(claims).items():
         if task not in indexes:
-            had = {UNMAPPED} if known.get(task) == {UNMAPPED} else witnessed.get(task, claimed)
+            had = witnessed.get(task, claimed)
+            if known.get(task) == {UNMAPPED}:
+                had = {UNMAPPED}
+            elif claimed == {UNMAPPED, 0}:
+                had = {0}  # An expansion to one row only renames it, which no fingerprint shows.
             _settle_expansion(claims, task, claimed, had)
     return claims
+
+
+def _logged(case: Case) -> Iterator[Key]:
+    """Leaves out indexes that had given way to a new placeholder by the time we saw the task."""
+    for key, events in case.events.items():
+        was_placeholder = not case.remembered(key) and case.remembered(Key(key.task_id))
+        if not (
+            was_placeholder and case.recollection and events[-1].at < case.recollection.keys_read_at
+        ):
+            yield key
 
 
 def _settle_expansion(

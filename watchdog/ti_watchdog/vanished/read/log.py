@@ -37,6 +37,11 @@ SELECT DISTINCT {run_column}, task_id, map_index FROM log {index}
 WHERE dag_id = :dag_id AND task_id IN :tasks AND {run_column} IN :runs AND dttm >= :since
   AND event IN :events AND map_index IS NOT NULL
 """
+LAST_MARKED = """
+SELECT task_id, MAX(dttm) FROM log
+WHERE dag_id = :dag_id AND task_id IN :tasks AND run_id = :run_id AND event = 'patch_task_instance'
+GROUP BY task_id
+"""
 OPERATIONS = """
 SELECT dttm, event, dag_id, task_id, {run_id} FROM log {index}
 WHERE event IN :events AND dttm >= :since ORDER BY id DESC LIMIT :most
@@ -127,6 +132,16 @@ def logged_keys(
         if run := by_value.get(value if schema.has("log", "run_id") else as_utc(value)):
             keys.setdefault(run, set()).add(Key(task_id, index))
     return keys
+
+
+def last_marked(snapshot: Snapshot, run: Run, tasks: Collection[str]) -> dict[str, datetime]:
+    """When someone last set a task's state by hand, which logs no event of the row itself."""
+    if not tasks or not snapshot.schema.has_versions:
+        return {}
+    rows = snapshot.rows(
+        LAST_MARKED, dag_id=run.ref.dag_id, run_id=run.ref.run_id, tasks=list(tasks)
+    )
+    return {task_id: as_utc(at) for task_id, at in rows}
 
 
 def operations(snapshot: Snapshot, names: Collection[str], since: datetime) -> list[Operation]:

@@ -1,8 +1,8 @@
 """Which runs there are, and a cheap fingerprint of each one's rows."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ti_watchdog.metadb.schema import Schema
 from ti_watchdog.metadb.snapshot import Snapshot
@@ -16,7 +16,7 @@ SELECT id, dag_id, run_id FROM dag_run {index} WHERE state = 'running' OR state 
 """
 RUNS = """
 SELECT id, dag_id, run_id, state, run_type, {logical_date}, start_date, end_date, updated_at,
-       queued_at, {created_at}, {version}
+       queued_at, {created_at}, {clear_number}, {version}
 FROM dag_run WHERE id IN :ids
 """
 # The index holds the primary key, so MySQL reads no row of task_instance for this.
@@ -76,16 +76,21 @@ def read_runs(snapshot: Snapshot, ids: Collection[int]) -> list[Run]:
     sql = RUNS.format(
         logical_date="logical_date" if schema.has("dag_run", "logical_date") else "execution_date",
         created_at=schema.column_or_null("dag_run", "created_at"),
+        clear_number=schema.column_or_null("dag_run", "clear_number"),
         version="created_dag_version_id || ''" if schema.has_versions else "dag_hash",
     )
-    runs = []
-    for row in snapshot.rows(sql, ids=list(ids)):
-        logical, start, end, updated, queued, created = map(as_utc, row[5:11])
-        born = min(filter(None, (created, queued, start)), default=None)
-        runs.append(
-            Run(RunRef(*row[:3]), row[3], row[4], logical, start, end, updated, born, row[11])
-        )
-    return runs
+    return [_run(row) for row in snapshot.rows(sql, ids=list(ids))]
+
+
+def _run(row: Sequence[Any]) -> Run:
+    logical, start, end, updated, queued, created = map(as_utc, row[5:11])
+    clear_number, version = row[11:]
+    born = min(filter(None, (created, queued, start)), default=None)
+    is_first_birth = created or clear_number == 0
+    born_after = born if is_first_birth else min(filter(None, (born, logical)), default=None)
+    return Run(
+        RunRef(*row[:3]), row[3], row[4], logical, start, end, updated, born, born_after, version
+    )
 
 
 def read_pulses(snapshot: Snapshot, ids: Collection[int]) -> list[Pulse]:

@@ -1,0 +1,181 @@
+"""An incident follows its run, and ends."""
+
+import json
+import subprocess
+import time
+from urllib.parse import quote
+
+import pytest
+
+from tests.support.airflow_db import with_task, without_task
+
+
+def lose_the_middle(stage, dag_id, **settings):
+    airflow, watch = stage(**settings)
+    run = airflow.start_run(dag_id)
+    run.succeed("extract")
+    watch.poll()
+    run.cascade("wait")
+    watch.poll()
+    return run, watch
+
+
+@pytest.mark.parametrize(
+    ("task_state", "run_state", "outcome"),
+    [
+        (None, "failed", "failed_without_failed_task"),
+        ("failed", "failed", "failed"),
+        ("skipped", "success", "silent_success"),
+    ],
+)
+def test_the_outcome_follows_the_run(stage, task_state, run_state, outcome):
+    run, watch = lose_the_middle(stage, "chain")
+    assert watch.only().outcome == "run_active"
+    run.set("publish", task_state)
+    run.finish(run_state)
+    watch.poll()
+
+    assert (watch.only().status, watch.only().outcome) == ("open", outcome)
+
+
+@pytest.mark.parametrize("release", ["2.7.3", "3.3.1"])
+def test_a_run_that_can_never_end_is_stranded(stage, release):
+    _, watch = lose_the_middle(stage, "limited", release=release)
+
+    assert watch.only().outcome == "stranded"
+    assert watch.only().evidence["impact"] == {
+        "ran_without_upstream": [],
+        "ran_without_upstream_total": 0,
+        "stranded": ["publish"],
+        "stranded_total": 1,
+        "can_never_end": True,
+        "holds_max_active_runs_slot": True,
+        "max_active_runs": 16,
+    }
+
+
+def test_a_run_with_a_time_out_will_end(stage):
+    _, watch = lose_the_middle(stage, "timed")
+
+    assert watch.only().outcome == "run_active"
+
+
+def test_trigger_rules_decide_who_is_stranded(stage):
+    airflow, watch = stage()
+    run = airflow.start_run("rules")
+    run.succeed("setup")
+    run.set("other", "running")
+    run.cascade("wait")
+    watch.poll()
+    waiting = ["all_done", "none_failed", "past", "teardown"]
+    assert (watch.only().outcome, watch.only().evidence["impact"]["stranded"]) == (
+        "run_active",
+        waiting,
+    )
+
+    run.succeed("other", "one_success")
+    watch.poll()
+    impact = watch.only().evidence["impact"]
+    assert (impact["stranded"], impact["ran_without_upstream"]) == (waiting, ["one_success"])
+    assert watch.only().outcome == "stranded"
+    graph = {task["task_id"]: task for task in watch.store.graph(watch.only().group)["tasks"]}
+    assert graph["wait"]["lost"] == [-1]
+    assert [name for name, task in graph.items() if task["stranded"]] == waiting
+
+
+def test_children_of_a_row_that_had_succeeded_did_not_run_without_it(stage):
+    airflow, watch = stage()
+    run = airflow.start_run("chain")
+    run.succeed("extract", "wait")
+    run.delete_row("extract")
+    watch.poll()
+
+    assert watch.only().evidence["impact"]["ran_without_upstream"] == []
+
+
+@pytest.mark.parametrize("child_is_cleared", [True, False])
+def test_it_resolves_when_the_row_is_back_and_warns_of_children_that_ran(stage, child_is_cleared):
+    airflow, watch = stage()
+    run = airflow.start_run("mapped")
+    run.produce("make", 2)
+    run.expand("wait", 2)
+    run.cascade("wait", 1)
+    run.succeed()
+    run.finish()
+    watch.poll("audit", "vanished")
+    assert watch.only().evidence["impact"]["ran_without_upstream"] == ["publish"]
+    assert watch.only().evidence["recovery"]["reruns"] == ["publish", "wait[0]"]
+
+    if child_is_cleared:
+        run.clear("publish")
+    run.add_rows([("wait", 1)])
+    watch.poll()
+    incident = watch.only()
+    assert (incident.status, incident.resolution, incident.outcome) == (
+        "resolved",
+        "row_back",
+        "recreated",
+    )
+    assert ("publish ran without it" in incident.evidence.get("warning", "")) != child_is_cleared
+
+
+def test_an_acknowledged_row_that_is_lost_again_reopens(stage):
+    run, watch = lose_the_middle(stage, "chain")
+    watch.store.acknowledge(watch.only().id, by="on-call")
+    run.finish("failed")
+    watch.poll()
+    assert (watch.only().status, watch.only().outcome) == (
+        "acknowledged",
+        "failed_without_failed_task",
+    )
+
+    run.clear("extract")
+    run.add_rows([("wait", -1)])
+    watch.poll()
+    run.cascade("wait")
+    watch.poll()
+    assert (watch.only().status, watch.only().occurrence) == ("open", 2)
+    assert watch.counter("vanished_task_instances_total") == {"trigger_cascade": 2}
+
+
+def test_a_suspicion_expires_and_stays_expired(stage):
+    airflow, watch = stage(vanished={"suspected_expiry": "10ms"})
+    run = airflow.start_run("chain")
+    airflow.publish("chain", with_task(without_task(airflow.sample("chain"), "publish"), "added"))
+    run.adopt_latest_version()
+    run.delete_row("publish")
+    watch.poll()
+    assert list(watch.lost().values()) == ["suspected"]
+
+    time.sleep(0.01)
+    watch.poll("vanished", "audit", "vanished")
+    assert (watch.only().status, watch.only().resolution) == ("resolved", "expired")
+    assert watch.counter("vanished_task_instances_total") == {}
+
+
+def test_a_quiet_incident_is_not_written_again(stage):
+    _, watch = lose_the_middle(stage, "limited")
+    before = watch.only()
+    watch.poll("vanished", "audit", "vanished", "vanished")
+
+    assert watch.only() == before
+
+
+@pytest.mark.parametrize("release", ["2.11.2", "3.0.6", "3.3.1", "3.4.1"])
+def test_recovery_commands_pass_any_name_as_text(stage, release, tmp_path):
+    airflow, watch = stage(release=release)
+    name = 'it\'s $(touch hacked) `touch hacked`; "a/b"\n%s :x \\'
+    run = airflow.start_run("limited", name)
+    run.succeed("extract")
+    run.cascade("wait")
+    watch.poll()
+    commands = [step["command"] for step in watch.only().evidence["recovery"]["steps"]]
+    show_arguments = "curl() { printf '%s\\0' \"$@\"; }\n" + "\n".join(filter(None, commands))
+    shell = subprocess.run(
+        ["sh", "-ec", show_arguments], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
+
+    arguments = shell.stdout.split("\0")
+    named = [json.loads(each).get("dag_run_id") for each in arguments if each.startswith("{")]
+    assert name in named or any(each.endswith(quote(name, safe="")) for each in arguments)
+    assert not (tmp_path / "hacked").exists()

@@ -1,0 +1,151 @@
+"""The real `ti-watchdog` process, seen as an operator sees it."""
+
+import contextlib
+import ctypes
+import json
+import os
+import subprocess
+import sys
+import threading
+from importlib.resources import files
+
+import jsonschema
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.processes import request, wait_for
+from tests.support.servers import free_port
+
+COMMAND = [sys.executable, "-m", "ti_watchdog"]
+INCIDENT = jsonschema.Draft202012Validator(
+    json.loads(files("ti_watchdog").joinpath("incident.schema.json").read_text())
+)
+PR_CAPBSET_DROP, CAP_DAC_OVERRIDE = 24, 1
+
+
+def environment(settings=(), **variables):
+    """`settings` maps dotted keys to values."""
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("TI_WATCHDOG", "AIRFLOW"))}
+    for key, value in dict(settings).items():
+        kept[f"TI_WATCHDOG__{key.replace('.', '__').upper()}"] = str(value)
+    return kept | variables
+
+
+def cli(*arguments, settings=(), **variables):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        check=False,
+        env=environment(settings, **variables),
+        timeout=120,
+    )
+
+
+def _obey_file_modes():
+    """Root would write to a read-only directory. For anyone else this call fails, harmlessly."""
+    ctypes.CDLL(None).prctl(PR_CAPBSET_DROP, CAP_DAC_OVERRIDE, 0, 0, 0)
+
+
+class Daemon:
+    def __init__(self, url, state_dir, settings=(), **variables):
+        self.state_dir = state_dir
+        self.port = free_port()
+        self.lines = []
+        self.is_reading = threading.Event()
+        self.is_reading.set()
+        self._errors = []
+        self._environment = environment({"poll.interval": "100ms", **dict(settings)}, **variables)
+        self._arguments = ["--state-dir", str(state_dir), "--listen", f"127.0.0.1:{self.port}"]
+        self._arguments += ["--db-url", url] if url else []
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(
+            [*COMMAND, "run", *self._arguments],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=self._environment,
+            preexec_fn=_obey_file_modes,
+        )
+        self._readers = [
+            threading.Thread(target=self._read, args=arguments, daemon=True)
+            for arguments in (
+                (self.process.stdout, self.lines),
+                (self.process.stderr, self._errors),
+            )
+        ]
+        for reader in self._readers:
+            reader.start()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.is_reading.set()
+        for reader in self._readers:
+            reader.join()
+
+    def terminate(self):
+        """The exit code. It has five seconds."""
+        self.process.terminate()
+        code = self.process.wait(5)
+        self.kill()
+        return code
+
+    @property
+    def stderr(self):
+        return "".join(self._errors)
+
+    def events(self, name):
+        return [entry for entry in map(json.loads, self.lines[:]) if entry["event"] == name]
+
+    def get(self, path):
+        return request(f"http://127.0.0.1:{self.port}{path}")
+
+    def metric(self, name, **labels):
+        """The sum of the matching series, or None if there is none."""
+        status, text = self.get("/metrics")
+        values = [
+            sample.value
+            for family in text_string_to_metric_families(text if status == 200 else "")
+            for sample in family.samples
+            if sample.name == f"airflow_watchdog_{name}" and labels.items() <= sample.labels.items()
+        ]
+        return sum(values) if values else None
+
+    def expect(self, name, value, seconds=30, **labels):
+        def has_it():
+            assert self.process.poll() is None, f"the daemon has ended: {self.stderr}"
+            return self.metric(name, **labels) == value
+
+        wait_for(has_it, f"{name}{labels} = {value}", seconds, pause=0.05)
+
+    def expect_state(self, state, check="vanished"):
+        self.expect("check_state", 1, check=check, state=state)
+
+    def expect_failure(self, text):
+        def is_logged():
+            return any(text in entry["error"] for entry in self.events("check_failing"))
+
+        wait_for(is_logged, f"a failure that says {text!r}", 30, pause=0.05)
+
+    def settle(self, check="vanished"):
+        """Wait until a poll has both begun and succeeded."""
+        successes = set()
+
+        def has_polled():
+            successes.add(self.metric("check_last_success_timestamp_seconds", check=check) or 0)
+            return len(successes - {0}) > 2
+
+        wait_for(has_polled, f"polls of {check}", 120, pause=0.03)
+
+    def stored(self):
+        done = cli("incidents", "list", "--state-dir", self.state_dir, "--format", "json")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def _read(self, pipe, lines):
+        with contextlib.closing(pipe):
+            for line in pipe:
+                self.is_reading.wait()
+                if line.endswith(b"\n"):  # A kill can cut the last one short.
+                    lines.append(line.decode())
