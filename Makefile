@@ -5,6 +5,9 @@ PYTHON := $(BIN)/python
 RUNTIME := $(VENV)/.runtime
 ENV := $(VENV)/.development
 
+# The tests start the daemon a hundred times, and each start would compile its libraries anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .DEFAULT_GOAL := help
 .PHONY: help demo lint test test-system bench config-example
 

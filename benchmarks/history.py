@@ -81,9 +81,13 @@ class History:
         last = self._last_run + rows // ROWS_PER_RUN
         while self._last_run < last:
             batch = range(self._last_run + 1, min(self._last_run + RUNS_PER_BATCH, last) + 1)
-            self.airflow.tables.insert_many("dag_run", [self._run(n, state, days_old) for n in batch])
+            self.airflow.tables.insert_many(
+                "dag_run", [self._run(n, state, days_old) for n in batch]
+            )
             for sql in (ADD_TRIGGERS, ADD_ROWS, ADD_SIZES, ADD_EVENTS):
-                self.airflow.tables.execute(sql, first=batch[0], last=batch[-1], triggerer=self.jobs[1])
+                self.airflow.tables.execute(
+                    sql, first=batch[0], last=batch[-1], triggerer=self.jobs[1]
+                )
             self.airflow.tables.commit()
             self._last_run = batch[-1]
             if state == "running":
@@ -99,8 +103,12 @@ class History:
         events = []
         for run in self.random.choices(runs, k=changes * 9 // 20):
             states = self.active[run]
-            busy = self.random.choice([n for n, s in enumerate(states) if s in ("running", "queued")])
-            idle = self.random.choice([n for n, s in enumerate(states) if n and s in ("success", None)])
+            busy = self.random.choice(
+                [n for n, s in enumerate(states) if s in ("running", "queued")]
+            )
+            idle = self.random.choice(
+                [n for n, s in enumerate(states) if n and s in ("success", None)]
+            )
             states[busy], states[idle] = states[idle], states[busy]
             for place in (busy, idle):
                 tables.execute(SET_STATE, state=states[place], **self.key(run, place))
@@ -124,21 +132,30 @@ class History:
         tables = self.airflow.tables
         del self.active[run]
         tables.execute(FINISH, **self._name(run))
-        tables.execute('DELETE FROM "trigger" WHERE id BETWEEN :id * 100 AND :id * 100 + 99', id=run)
+        tables.execute(
+            'DELETE FROM "trigger" WHERE id BETWEEN :id * 100 AND :id * 100 + 99', id=run
+        )
         tables.update("dag_run", {"id": run}, state="success", end_date=self.airflow.now())
         self.add_runs(ROWS_PER_RUN, "running")
 
     def _name(self, run):
-        return {"dag_id": f"team_pipeline_{run % DAGS:03}", "run_id": f"scheduled__2026-01-05T10:00:00+{run:06}"}
+        return {
+            "dag_id": f"team_pipeline_{run % DAGS:03}",
+            "run_id": f"scheduled__2026-01-05T10:00:00+{run:06}",
+        }
 
     def _run(self, run, state, days_old):
         name = self._name(run)
         date = self.airflow.now() - timedelta(days=days_old, microseconds=run % 10**6)
         dates = ("logical_date", "run_after", "queued_at", "start_date", "created_at", "updated_at")
-        return name | dict.fromkeys(dates, date) | {
-            "id": run,
-            "state": state,
-            "run_type": "scheduled",
-            "end_date": None if state == "running" else date,
-            "created_dag_version_id": self.airflow.versions[name["dag_id"]].id,
-        }
+        return (
+            name
+            | dict.fromkeys(dates, date)
+            | {
+                "id": run,
+                "state": state,
+                "run_type": "scheduled",
+                "end_date": None if state == "running" else date,
+                "created_dag_version_id": self.airflow.versions[name["dag_id"]].id,
+            }
+        )

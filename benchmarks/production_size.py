@@ -63,7 +63,9 @@ def measure_polls(history, label):
             baselines.append(cost_of(airflow, lambda: airflow.sql(BASELINE)))
         assert not watch.incidents()
         watch.close()
-    poll_cost, baseline = (Cost(*map(median, zip(*costs, strict=True))) for costs in (polls, baselines))
+    poll_cost, baseline = (
+        Cost(*map(median, zip(*costs, strict=True))) for costs in (polls, baselines)
+    )
     print(f"{label}\n  poll: {poll_cost} (the first: {first})\n  baseline: {baseline}", flush=True)
     return poll_cost, baseline
 
@@ -158,19 +160,34 @@ def main():
 
     print("\n| Figure | Goal | Measured | |\n|---|---|---|---|")
     growth = large.rows / small.rows - 1
-    report("Rows read a poll, ten times the history", "within 10%", f"{growth:+.1%}", abs(growth) <= 0.1)
+    report(
+        "Rows read a poll, ten times the history",
+        "within 10%",
+        f"{growth:+.1%}",
+        abs(growth) <= 0.1,
+    )
     fewer, faster = baseline.rows / large.rows, baseline.seconds / large.seconds
     report("Rows read against the baseline", "25 times fewer", f"{fewer:.1f} times", fewer >= 25)
     report("Poll time against the baseline", "10 times faster", f"{faster:.1f} times", faster >= 10)
     slower = busy.seconds / large.seconds
-    report("Ten times the active rows", "at most 12 times the time", f"{slower:.1f} times", slower <= 12)
+    report(
+        "Ten times the active rows",
+        "at most 12 times the time",
+        f"{slower:.1f} times",
+        slower <= 12,
+    )
     latency = f"{latency_polls} at most, {latency_seconds:.1f} s"
     report("Loss to metric", "at most two polls", latency, latency_polls <= 2)
     report("Memory, 20,000 active rows", "100 MB, level", memory, peak <= 100)
     report("Memory, 200,000 active rows", "200 MB, level", busy_memory, busy_peak <= 200)
     report("Audit's memory", "under 150 MB", f"{audit_peak:.0f} MB", audit_peak < 150)
     ratio = audit_seconds / baseline.seconds
-    report("Audit's time", "at most 20 times the baseline", f"{audit_seconds:.1f} s, {ratio:.1f} times", ratio <= 20)
+    report(
+        "Audit's time",
+        "at most 20 times the baseline",
+        f"{audit_seconds:.1f} s, {ratio:.1f} times",
+        ratio <= 20,
+    )
 
 
 if __name__ == "__main__":

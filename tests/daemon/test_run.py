@@ -160,10 +160,12 @@ def test_it_follows_migrations_while_it_runs(airflow_on, start):
     daemon.expect("watched_task_instances", 4)
     for airflow in airflows[1:]:
         other = airflow.database.name
+        airflow.sql(f"CREATE DATABASE {other}_before")
         ours, theirs = (airflow.sql(f"SHOW TABLES FROM {name}") for name in (home, other))
-        moves = [f"{home}.`{table}` TO {other}.`old_{table}`" for (table,) in ours]
+        moves = [f"{home}.`{table}` TO {other}_before.`{table}`" for (table,) in ours]
         moves += [f"{other}.`{table}` TO {home}.`{table}`" for (table,) in theirs]
         airflow.sql(f"RENAME TABLE {', '.join(moves)}")
+        airflow.sql(f"DROP DATABASE {other}_before")
         daemon.settle()
     assert daemon.stored() == []
 

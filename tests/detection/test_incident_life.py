@@ -119,6 +119,23 @@ def test_it_resolves_when_the_row_is_back_and_warns_of_children_that_ran(stage, 
     assert ("publish ran without it" in incident.evidence.get("warning", "")) != child_is_cleared
 
 
+def test_a_child_that_is_about_to_run_again_brings_no_warning(stage):
+    run, watch = lose_the_middle(stage, "chain")
+    run.succeed("publish")
+    watch.poll()
+    old_start = run.rows["publish", -1].started
+    run.clear("publish")
+    run.add_rows([("wait", -1)])
+    run.succeed("wait")
+    run.set("publish", "queued")
+    run.airflow.sql(
+        "UPDATE task_instance SET start_date = :at WHERE state = 'queued'", at=old_start
+    )
+    watch.poll()
+
+    assert (watch.only().status, watch.only().evidence.get("warning")) == ("resolved", None)
+
+
 def test_an_acknowledged_row_that_is_lost_again_reopens(stage):
     run, watch = lose_the_middle(stage, "chain")
     watch.store.acknowledge(watch.only().id, by="on-call")

@@ -12,6 +12,7 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from ti_watchdog import __version__
 from ti_watchdog.checks import Check, CheckState
 from ti_watchdog.config.settings import Settings
+from ti_watchdog.daemon.heap import share_one_heap
 from ti_watchdog.daemon.runner import CheckRunner
 from ti_watchdog.daemon.status import PULSE_SECONDS, CheckStatus, StatusBoard
 from ti_watchdog.deadlocks.check import DeadlockCheck
@@ -40,6 +41,7 @@ LOG_STOP_SECONDS = 0.5
 class Daemon:
     def __init__(self, settings: Settings, write_line: WriteLine) -> None:
         """Raises `ConfigError` for what no retry could mend. Touches no database yet."""
+        share_one_heap()
         self._settings = settings
         self._writer = BackgroundWriter(write_line)
         self.log = json_logger(self._writer)

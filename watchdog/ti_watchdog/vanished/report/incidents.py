@@ -9,7 +9,7 @@ from ti_watchdog.incident import Confidence, Incident, Json, Kind, Status, incid
 from ti_watchdog.timestamps import iso
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.detect.judge import Loss
-from ti_watchdog.vanished.model import IN_FLIGHT, Key, RunRef
+from ti_watchdog.vanished.model import IN_FLIGHT, Key, Row, RunRef
 from ti_watchdog.vanished.report.aftermath import HAS_RUN, Aftermath
 from ti_watchdog.vanished.report.recovery import recovery_for
 from ti_watchdog.vanished.terms import Outcome, Resolution
@@ -192,14 +192,18 @@ class Reporter:
         row = self._case.rows.get(key)
         done_at = row and row.end_date
         earlier = incident.evidence.get("impact", {}).get("ran_without_upstream", [])
+
+        def ran_too_early(child: Row) -> bool:
+            if done_at is None:
+                return child.state in HAS_RUN
+            # A cleared row keeps its old start date until it runs again.
+            has_started = child.state in HAS_RUN - {"scheduled", "queued"}
+            return has_started and (child.start_date or done_at) < done_at
+
         return [
             task_id
             for task_id in sorted({*earlier, *self._aftermath.impact(key.task_id)[0]})
-            if any(
-                child.state in HAS_RUN
-                and not (done_at and (child.start_date or done_at) >= done_at)
-                for child in self._aftermath.rows_by_task.get(task_id, {}).values()
-            )
+            if any(map(ran_too_early, self._aftermath.rows_by_task.get(task_id, {}).values()))
         ][:MOST_TASKS_NAMED]
 
 
