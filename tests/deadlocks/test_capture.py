@@ -1,6 +1,7 @@
 """Real deadlocks on real servers, seen through each source."""
 
 import contextlib
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,10 @@ import pytest
 import sqlalchemy as sa
 
 from tests.deadlocks.collisions import SECRET, THE_ROW, Collider, add_overdue_deferred_task
+from tests.deadlocks.saved import TEXTS
+from tests.support.processes import request, wait_for
 from tests.support.servers import execute, start_server
+from tests.web.scene import serving
 from ti_watchdog.deadlocks import server as server_module
 from ti_watchdog.errors import UnpermittedError, UnsupportedError
 from ti_watchdog.timestamps import as_utc, utc_now
@@ -201,6 +205,25 @@ def test_a_missing_log_file_is_reported_once_and_the_status_text_goes_on(airflow
     assert (event, fields["source"]) == ("deadlock_source_failing", "error_log_file")
     assert "absent.log: No such file" in fields["error"]
     assert not watcher.readings["deadlock_source_up"][("error_log_file",)]
+
+    old = TEXTS["mysql-8.0-log"].replace("airflow_1", db.name)
+    (tmp_path / "absent.log").write_text(re.sub(r"^\d{4}-", "2001-", old, flags=re.MULTILINE))
+    assert [incident.evidence["before_start"] for incident in watcher.poll()] == [True]
+    assert watcher.total(REPORTS) == 1
+    assert watcher.readings["deadlock_source_up"][("error_log_file",)]
+
+
+def test_the_daemon_logs_a_storm_briefly_and_counts_it_fully(airflow, tmp_path):
+    db, collider = airflow(**WITH_NOTES)
+    settings = {"deadlocks": {"error_log": db.server.error_log}, "poll": {"interval": "100ms"}}
+    with serving(db.reader_url, tmp_path, **settings) as daemon:
+        wait_for(lambda: daemon.board.is_ready, "the first poll")
+        storm(collider, 40)
+        series = f'{REPORTS}{{signature="{UPSTREAM}",table="task_instance"}} 40.0'
+        wait_for(lambda: series in request(f"{daemon.url}/metrics")[1], "all to be counted")
+    lines = [line for line in daemon.lines if line.get("group") == UPSTREAM]
+    assert [line["event"] for line in lines] == [*["incident"] * 10, "incidents_not_logged"]
+    assert lines[-1]["count"] == 30
 
 
 def test_a_storm_is_followed_between_polls(airflow, watch):

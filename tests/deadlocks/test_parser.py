@@ -87,7 +87,7 @@ def test_an_old_report_with_a_table_lock_and_multi_line_and_cut_statements():
         "statement": "UPDATE stock SET note = ? WHERE sku = ?",
         "component": "unknown",
         "operation": "unknown",
-        "description": "a statement that Airflow is not known to run",
+        "description": "an unrecognised statement",
         "host": "app-1.internal",
         "user": "shop",
         "active_seconds": 2,

@@ -59,7 +59,19 @@ ISSUERS = {
         f"{TI} state='scheduled', try_number=CASE WHEN (state IS NULL) THEN try_number + 1 "
         "ELSE try_number END WHERE task_instance.id IN ('a')"
     ],
-    "scheduler: _executable_task_instances_to_queued": [QUEUEING],
+    "scheduler: _executable_task_instances_to_queued": [
+        QUEUEING,
+        "SELECT task_instance.id FROM (SELECT task_instance.id AS id, task_instance.task_",
+        "SELECT slot_pool.pool FROM slot_pool FOR UPDATE NOWAIT",
+    ],
+    "scheduler: expand_mapped_task": [
+        f"{TI} map_index=0, updated_at='x' {BY_ID}",
+        f"{SELECT_TI} {BY_KEY} AND task_instance.map_index >= 3 FOR UPDATE SKIP LOCKED",
+    ],
+    "scheduler: _evaluate_trigger_rule": [
+        f"{TI} start_date='x', end_date='x', duration=0.0e0, state='skipped' {BY_ID}"
+    ],
+    "api-server: set_xcom": ["INSERT INTO xcom (`key`, value) VALUES ('return_value', '1')"],
     "scheduler: _verify_integrity_if_dag_changed": [f"{TI} dag_version_id='a' {BY_KEY}"],
     "scheduler: process_executor_events": [f"{SELECT_TI} {BY_KEY} FOR UPDATE SKIP LOCKED"],
     "scheduler: get_running_dag_runs_to_examine": [

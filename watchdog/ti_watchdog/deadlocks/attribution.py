@@ -17,7 +17,7 @@ class Operation:
     component_in_airflow_2: str | None = None
 
 
-UNKNOWN = Operation("unknown", "unknown", "unknown", "a statement that Airflow is not known to run")
+UNKNOWN = Operation("unknown", "unknown", "unknown", "an unrecognised statement")
 
 TRIGGER_CLEANUP = Operation(
     "trigger_cleanup", "triggerer", "clean_unused", "the triggerer's trigger clean-up"
@@ -58,6 +58,24 @@ ADOPTION = Operation(
 EXECUTOR_EVENTS = Operation(
     "executor_events", "scheduler", "process_executor_events", "the scheduler's executor events"
 )
+EXPANSION = Operation(
+    "expansion", "scheduler", "expand_mapped_task", "the scheduler expanding a mapped task"
+)
+INPUT_SWEEP = Operation(
+    "input_sweep",
+    "scheduler",
+    "check_awaiting_input_timeouts",
+    "the scheduler's sweep of tasks awaiting input",
+)
+TRIGGER_RULE = Operation(
+    "trigger_rule", "scheduler", "_evaluate_trigger_rule", "the scheduler applying a trigger rule"
+)
+RUN_CREATION = Operation(
+    "run_creation", "scheduler", "dags_needing_dagruns", "the scheduler creating runs"
+)
+RUN_START = Operation(
+    "run_start", "scheduler", "_start_queued_dagruns", "the scheduler starting runs"
+)
 RUN_SELECTION = Operation(
     "run_selection", "scheduler", "get_running_dag_runs_to_examine", "the scheduler picking runs"
 )
@@ -70,6 +88,10 @@ TASK_STATE = Operation(
 )
 TASK_SKIP = Operation(
     "task_skip", "api-server", "ti_skip_downstream", "a task skipping its children", "worker"
+)
+XCOM_WRITE = Operation("xcom_write", "api-server", "set_xcom", "a task saving an XCom", "worker")
+FIELDS_WRITE = Operation(
+    "fields_write", "api-server", "ti_put_rtif", "a task saving its rendered fields", "worker"
 )
 RUN_LOCK = Operation("run_lock", "api-server", "lock_dag_runs", "a task locking its run", "worker")
 DAG_SYNC = Operation(
@@ -94,6 +116,7 @@ class Rule:
     not_in_tail: str = ""
     first_test: str = ""
     lists_values: bool = False
+    reads_subquery: bool = False
 
     def matches(self, shape: Shape) -> bool:
         return (
@@ -109,6 +132,7 @@ class Rule:
             and shape.tail.isdisjoint(self.not_in_tail.split())
             and (not self.first_test or shape.first_test in self.first_test.split())
             and (shape.lists_values or not self.lists_values)
+            and (shape.reads_subquery or not self.reads_subquery)
         )
 
 
@@ -116,6 +140,12 @@ _TI = "task_instance"
 _RESUMED = {"state": "scheduled", "trigger_id": "null"}
 _FAILING = _RESUMED | {"next_method": "__fail__"}
 _REPORTED = "success failed skipped up_for_retry up_for_reschedule awaiting_input"
+_NEVER_STARTED = {
+    "state": "skipped upstream_failed",
+    "start_date": "",
+    "end_date": "",
+    "duration": "",
+}
 _KEY = "id dag_id task_id"
 
 # The first match wins. A signature names its operations in this order: add rows, never move them.
@@ -135,6 +165,9 @@ RULES = (
     Rule(QUEUEING, "update", _TI, {"state": "queued", "queued_by_job_id": ""}),
     Rule(QUEUEING, "update", _TI, {"state": "queued", "queued_dttm": ""}),
     Rule(QUEUEING, "select", _TI, tail="priority_weight for update"),
+    # The server cuts this one off long before its FOR UPDATE.
+    Rule(QUEUEING, "select", _TI, reads_subquery=True),
+    Rule(QUEUEING, "select", "slot_pool", head="for update nowait"),
     Rule(REQUEUEING, "update", _TI, {"state": "scheduled", "queued_by_job_id": "null"}),
     Rule(SCHEDULING, "update", _TI, {"state": "scheduled", "try_number": ""}),
     Rule(SCHEDULING, "update", _TI, {"state": "scheduled"}, True, tail="dag_id run_id"),
@@ -143,7 +176,13 @@ RULES = (
     ),
     Rule(VERSION_UPDATE, "update", _TI, {"dag_version_id": ""}, True),
     Rule(ADOPTION, "select", _TI, head="job", tail="skip locked"),
+    Rule(EXPANSION, "select", _TI, tail="map_index >= skip locked"),
+    Rule(EXPANSION, "update", _TI, {"map_index": ""}, True),
+    Rule(INPUT_SWEEP, "select", _TI, tail="trigger_timeout skip locked"),
     Rule(EXECUTOR_EVENTS, "select", _TI, tail="skip locked"),
+    Rule(TRIGGER_RULE, "update", _TI, _NEVER_STARTED, True, first_test=_KEY),
+    Rule(RUN_CREATION, "select", "dag", tail="next_dagrun_create_after skip locked"),
+    Rule(RUN_START, "update", "dag_run", {"state": "running", "start_date": ""}, True),
     Rule(RUN_SELECTION, "select", "dag_run", tail="skip locked"),
     Rule(RUN_UPDATE, "update", "dag_run", {"last_scheduling_decision": ""}),
     Rule(DEFERRAL, "insert", "trigger"),
@@ -153,6 +192,8 @@ RULES = (
     Rule(TASK_SKIP, "update", _TI, {"state": "skipped", "start_date": "", "end_date": ""}),
     Rule(TASK_STATE, "update", _TI, {"state": _REPORTED, "end_date": ""}, first_test=_KEY),
     Rule(TASK_STATE, "select", _TI, tail="for update", not_in_tail="in", first_test=_KEY),
+    Rule(XCOM_WRITE, "insert", "xcom xcom_v2"),
+    Rule(FIELDS_WRITE, "insert", "rendered_task_instance_fields"),
     Rule(RUN_LOCK, "select", "dag_run", tail="dag_id run_id for update"),
     Rule(DAG_SYNC, "select", "dag", tail="for update", not_in_tail="skip"),
     Rule(DAG_SYNC, "update", "dag", {"last_parsed_time": ""}),

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
+from datetime import datetime, timedelta
 
 from ti_watchdog.checks import Findings
 from ti_watchdog.deadlocks import metrics
@@ -18,6 +19,7 @@ from ti_watchdog.timestamps import as_utc, iso, utc_now
 
 CHECK = "deadlocks"
 LEDGER = "ledger"
+ROUNDING = timedelta(seconds=2)
 FILE, TABLE, STATUS = metrics.SOURCES
 
 
@@ -27,8 +29,8 @@ class Capture:
     store: Store
     server: Server
     is_airflow_2: bool | None
-    before_start: bool
-    """What the first poll finds happened before we started, and must page nobody."""
+    started_at: datetime | None
+    """By the server's clock. None in the first poll, all of whose finds happened before."""
     lock_waits: list[Json]
     captured: int = 0
     status_seconds: float = 0.0
@@ -67,9 +69,11 @@ class Capture:
 
     def from_log_file(self, log_file: LogFile) -> Iterator[Findings]:
         if self.ledger.log_file_position is None:
-            # A file that appears later is read from its start.
-            self.ledger.log_file_position = list(Position())
-            self.ledger.log_file_position = list(log_file.end())
+            try:
+                self.ledger.log_file_position = list(log_file.end())
+            except FileNotFoundError:
+                self.ledger.log_file_position = list(Position())  # To be read from its start.
+                raise
         while True:
             batch = log_file.read(Position(*self.ledger.log_file_position))
             self._add_logged(batch.reports, FILE)
@@ -90,6 +94,13 @@ class Capture:
         moment = occurred_at(report, self.server.zone)
         return moment is not None and self.ledger.claim_headings(moment)
 
+    def _is_before_start(self, report: Report) -> bool:
+        """Such a deadlock must page nobody. A log file that is mounted late may hold many."""
+        if self.started_at is None:
+            return True
+        moment = occurred_at(report, self.server.zone)
+        return moment is not None and moment < self.started_at - ROUNDING
+
     def _add(self, report: Report, source: str) -> bool:
         """False if the deadlock is known already."""
         identity = report_id(report)
@@ -101,15 +112,16 @@ class Capture:
             return False
         self.captured += 1
         self.ledger.captured()
+        before_start = self._is_before_start(report)
         schemas = {lock.schema for lock in report.locks} - {None}
         if schemas and not any(map(self.server.is_airflow_schema, schemas)):
             self.ledger.note_elsewhere(identity)
-            self.findings.counts[metrics.OTHER_SCHEMAS, ()] += not self.before_start
+            self.findings.counts[metrics.OTHER_SCHEMAS, ()] += not before_start
             return True
         incident = explain(report, utc_now(), source, self.server.zone, self.is_airflow_2)
-        context = {"before_start": self.before_start, "lock_waits": self.lock_waits}
+        context = {"before_start": before_start, "lock_waits": self.lock_waits}
         self.findings.incidents.append(replace(incident, evidence=incident.evidence | context))
         labels = (incident.evidence["table"] or "unknown", incident.evidence["signature"])
         # Adding 0 creates the series, so that the next such deadlock shows as an increase.
-        self.findings.counts[metrics.REPORTS, labels] += not self.before_start
+        self.findings.counts[metrics.REPORTS, labels] += not before_start
         return True

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from datetime import datetime
 
 from ti_watchdog.checks import Findings
 from ti_watchdog.config.settings import Settings
@@ -37,7 +38,7 @@ class DeadlockCheck:
         path = settings.deadlocks.error_log
         self._log_file = LogFile(path) if path else None
         self._lock_waits = LockWaits(database, settings.deadlocks.long_lock_wait)
-        self._has_polled = False
+        self._started_at: datetime | None = None
         self._connection_id: int | None = None
         self._is_airflow_2: bool | None = None
         self._storm_ends_at = 0.0
@@ -67,7 +68,7 @@ class DeadlockCheck:
             store,
             server,
             self._is_airflow_2,
-            before_start=not self._has_polled,
+            started_at=self._started_at,
             lock_waits=self._lock_waits.recent(server),
         )
         has_baseline = capture.ledger.server_count is not None
@@ -77,7 +78,8 @@ class DeadlockCheck:
         except UnpermittedError as error:
             yield from self._read_log_file(capture)
             yield self._with_readings(capture, Counters(), is_permitted=False)
-            self._has_polled |= self._log_file is not None
+            if self._log_file:
+                self._started_at = self._started_at or server.now
             fix = server.grant("PROCESS ON *.*")
             raise UnpermittedError(f"deadlocks cannot be seen without: {fix}", error.code) from None
         yield from self._read_log_file(capture)
@@ -85,9 +87,9 @@ class DeadlockCheck:
         if uncaptured:
             capture.findings.counts[metrics.UNCAPTURED, ()] += uncaptured
         yield self._with_readings(capture, counters)
-        self._has_polled, self._connection_id = True, server.connection_id
+        self._started_at, self._connection_id = self._started_at or server.now, server.connection_id
         yield self._lock_waits.poll(server, counters, self._is_airflow_2)
-        if new > 1 and not capture.before_start:
+        if new > 1 and capture.started_at:
             self._storm_ends_at = time.monotonic() + STORM_ENDS_AFTER_SECONDS
         has_whole_log = self._log_file and server.prints_all_deadlocks
         if self._storm_seconds and (not has_whole_log or FILE in self._source_errors):

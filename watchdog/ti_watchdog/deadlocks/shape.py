@@ -21,6 +21,7 @@ class Shape:
     first_test: str = ""
     # Whether it holds "IN (1, 2, ...)", as opposed to a subquery.
     lists_values: bool = False
+    reads_subquery: bool = False
 
 
 def shape_of(tokens: list[Token]) -> Shape:
@@ -33,7 +34,8 @@ def shape_of(tokens: list[Token]) -> Shape:
     where = next((place for place in outer if names[place] == "where"), len(names))
     start = next((place for place in outer if names[place] == _BEFORE_TABLE[verb]), None)
     schema = ""
-    if start is not None:
+    reads_subquery = start is not None and names[start + 1 : start + 2] == ["("]
+    if start is not None and not reads_subquery:
         table = _qualified_name(names, start + 1)
         schema = names[start + 1] if names[start + 2 : start + 3] == ["."] else ""
     else:
@@ -54,6 +56,7 @@ def shape_of(tokens: list[Token]) -> Shape:
         head=frozenset(names[:where]),
         tail=frozenset(names[where:]),
         first_test="" if test is None else _qualified_name(names, test),
+        reads_subquery=reads_subquery,
         lists_values=any(
             token.is_literal and names[place : place + 2] == ["in", "("]
             for place, token in enumerate(tokens[2:])

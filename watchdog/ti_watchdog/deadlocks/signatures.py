@@ -58,7 +58,7 @@ _WITH_CLEANUP = (
     _UPGRADE,
 )
 _WITH_UNKNOWN = (
-    "At least one statement is missing, cut short, or not one that Airflow is known to run. Its "
+    "At least one statement is missing, cut short, or not recognised. Its "
     "host and user show who sent it: look for plugins, maintenance DAGs and manual sessions.",
     "InnoDB rolled one transaction back whole. Check that its sender retried it.",
 )
