@@ -4,7 +4,9 @@ import gzip
 import json
 import re
 import textwrap
+from importlib.resources import files
 
+import jsonschema
 import pytest
 from click.testing import CliRunner
 from hypothesis import given, settings
@@ -209,3 +211,10 @@ def test_shuffled_and_damaged_lines_give_sound_incidents(lines):
 def test_any_bytes_inside_a_report_are_survived(noise):
     head, heading, tail = STATUS.encode().partition(b"*** (2) TRANSACTION")
     assert explained(head + noise + b"\n" + heading + tail)
+
+
+def test_every_kind_of_report_fits_the_published_schema():
+    schema = json.loads((files("ti_watchdog") / "incident.schema.json").read_text())
+    odd = ("LATEST DETECTED DEADLOCK\nnew", "*** (1) TRANSACTION:", "TRANSACTION 5, ACTIVE 1 sec")
+    for text in (*TEXTS.values(), *odd):
+        jsonschema.validate(explained(text)[0], schema)

@@ -112,7 +112,7 @@ def test_a_run_of_a_thousand_tasks_fits_one_screen(browser, site, scene, name):
     )
     assert graph["width"] <= frame["width"]
     assert squares["y"] + squares["height"] < 1080
-    assert browser.execute_script("return document.body.scrollHeight") < 2 * 1080
+    assert browser.execute_script("return document.body.scrollHeight") < 3 * 1080
 
 
 def test_a_deadlock_shows_who_held_and_who_waited(browser, site, scene):

@@ -20,3 +20,9 @@ if (document.querySelector("[data-refresh]")) {
     if (!isEdited && !isInUse && getSelection().isCollapsed) location.reload();
   }, 10000);
 }
+// On a narrow screen the graph scrolls sideways: start at the hole.
+for (const hole of document.querySelectorAll(".node.focus")) {
+  const frame = hole.closest(".picture");
+  const [inner, outer] = [hole.getBoundingClientRect(), frame.getBoundingClientRect()];
+  frame.scrollLeft = inner.left - outer.left - (outer.width - inner.width) / 2;
+}
