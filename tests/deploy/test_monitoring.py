@@ -3,9 +3,7 @@
 The tests share all of those and run in this order.
 """
 
-import contextlib
 import json
-import sys
 import time
 
 import pytest
@@ -13,13 +11,13 @@ import pytest
 from tests.deploy.charts import CHART
 from tests.deploy.monitoring import start_monitoring
 from tests.support.airflow_db import Airflow
-from tests.support.processes import Process, request, run, wait_for
+from tests.support.daemon import COMMAND, Daemon
+from tests.support.processes import run, wait_for
 from tests.support.programs import system_program
-from tests.support.servers import HOST, free_port
+from tests.support.servers import HOST
 
 pytestmark = pytest.mark.system
 
-COMMAND = [sys.executable, "-m", "ti_watchdog"]
 DASHBOARD = json.loads((CHART / "files" / "dashboard.json").read_text())
 QUERIES = {
     f"{panel['title']} {target['refId']}": target["expr"]
@@ -44,22 +42,17 @@ def airflow(servers):
 
 @pytest.fixture(scope="module")
 def copies(airflow, tmp_path_factory):
-    """`{address: process}`"""
-
-    def start(address):
-        directory = tmp_path_factory.mktemp("copy")
-        options = ["--db-url", airflow.database.reader_url, "--interval", "500ms"]
-        command = [*COMMAND, "run", *options, "--listen", address, "--state-dir", directory]
-        return Process(command, directory / "log")
-
-    with contextlib.ExitStack() as stack:
-        addresses = [f"{HOST}:{free_port()}" for _ in range(3)]
-        yield {address: stack.enter_context(start(address)) for address in addresses}
+    url, settings = airflow.database.reader_url, {"poll.interval": "500ms"}
+    daemons = [Daemon(url, tmp_path_factory.mktemp("copy"), settings) for _ in range(3)]
+    yield daemons
+    for daemon in daemons:
+        daemon.kill()
 
 
 @pytest.fixture(scope="module")
 def monitoring(copies, tmp_path_factory):
-    with start_monitoring(tmp_path_factory.mktemp("monitoring"), list(copies)) as monitoring:
+    targets = [f"{HOST}:{daemon.port}" for daemon in copies]
+    with start_monitoring(tmp_path_factory.mktemp("monitoring"), targets) as monitoring:
         wait_until_informed(monitoring, 3)
         yield monitoring
 
@@ -100,14 +93,14 @@ def test_the_first_loss_pages_once(airflow, monitoring):
 
 
 def test_a_restart_of_every_copy_neither_ends_nor_repeats_it(copies, monitoring):
-    for process in copies.values():
-        process.stop()
+    for daemon in copies:
+        daemon.terminate()
     wait_until_informed(monitoring, 0)
     assert value(monitoring, "Lost task instances A") == []
     hear(monitoring)
 
-    for process in copies.values():
-        process.start()
+    for daemon in copies:
+        daemon.start()
     wait_until_informed(monitoring, 3)
 
     hear(monitoring)
@@ -127,7 +120,7 @@ def test_a_later_loss_in_a_green_run_pages_again(airflow, monitoring):
 
 
 def test_promtool_finds_no_fault_in_the_metrics(copies, monitoring):
-    _, text = request(f"http://{next(iter(copies))}/metrics")
+    _, text = copies[0].get("/metrics")
 
     assert "airflow_watchdog_open_vanished_task_instances{" in text
     run(system_program("promtool", "prometheus"), "check", "metrics", input=text)
@@ -146,7 +139,7 @@ def test_the_deployment_variable_lists_the_job(monitoring):
 
 
 def test_acknowledging_on_every_copy_ends_the_pages(copies, monitoring):
-    for process in copies.values():
-        run(*COMMAND, "incidents", "ack", "--all", "--state-dir", process.log.parent)
+    for daemon in copies:
+        run(*COMMAND, "incidents", "ack", "--all", "--state-dir", daemon.state_dir)
 
     hear(monitoring, (VANISHED, "resolved"), (AGAIN, "resolved"), (GREEN, "resolved"))

@@ -143,15 +143,13 @@ class Run:
         found = self._stack.query(ROWS, dag=self.dag_id, run=self.run_id)
         return {(row.task_id, row.map_index): row.state for row in found}
 
-    def work_done(self):
-        """How often each `(task_id, map_index)` has done its work."""
+    def journal(self):
+        """Each `(task_id, map_index)` that did its work, in order."""
         keys = map(json.loads, (self._stack.home / "journal").read_text().splitlines())
-        return Counter(tuple(key[2:]) for key in keys if key[:2] == [self.dag_id, self.run_id])
+        return [tuple(key[2:]) for key in keys if key[:2] == [self.dag_id, self.run_id]]
 
-    def executor_reports(self, task_id):
-        key = f"(dag_id={self.dag_id!r}, task_id={task_id!r}, run_id={self.run_id!r},"
-        lines = (self._stack.home / "scheduler.log").read_text(errors="replace").splitlines()
-        return sum("Received executor event" in line and key in line for line in lines)
+    def work_done(self):
+        return Counter(self.journal())
 
     def ended(self):
         """Wait for the end, and return the state."""

@@ -76,4 +76,4 @@ def test_exactly_the_rows_that_airflow_lost_are_reported_and_come_back(airflow, 
             watchdog.loss(key, status="resolved")
             watchdog.catch_up()
         assert run.rows() == dict.fromkeys(EVERY_ROW, "success")
-    assert watchdog.metric("open_vanished_task_instances") == 0
+    assert watchdog.metric("open_vanished_task_instances") is None

@@ -277,12 +277,8 @@ def clean(airflow, before, *options):
 
 
 def test_db_clean_that_cuts_through_a_run(airflow, may_be_suspected):
-    # Marking logs no final state, so once cleaned these look like rows lost as they deferred.
-    may_be_suspected += [
-        ("waiting", f"{what}_marked_{state}", "wait", -1)
-        for what in ("task", "run")
-        for state in ("success", "failed")
-    ]
+    # Marking a run logs no end for its deferred task, which once cleaned looks like a lost one.
+    may_be_suspected += [("waiting", f"run_marked_{s}", "wait", -1) for s in ("success", "failed")]
     run = airflow.trigger("waiting", "cut")
     run.ended()
     cut_off = datetime.now(UTC)

@@ -1,21 +1,25 @@
 """Each incident's own commands bring the work back, and re-run only what they say."""
 
 import threading
+import time
 
 import pytest
 
 DAG_FILES = ["recovery.py"]
 POLL_INTERVAL = "1s"
+# A task that is cleared or restored sooner is failed by the late report on its previous try.
+EXECUTOR_LAG_SECONDS = 7
 NO_FAILED_TASK = "failed_without_failed_task"
+DOWNSTREAM = [("child", -1), ("merge", -1), ("last", -1)]
 
 # What the trigger clean-up does in the race. The foreign key takes the task instance with it.
 DELETE_TRIGGER = """
 DELETE `trigger` FROM `trigger` JOIN task_instance ON trigger_id = `trigger`.id
-WHERE dag_id = :dag AND run_id = :run AND task_id = 'victim'
+WHERE dag_id = :dag AND run_id = :run AND task_id = :task
 """
 
 
-def lose(airflow, dag_id, run_id, indexes=(-1,), also_hold=()):
+def lose(airflow, dag_id, run_id, indexes=(-1,), also_hold=(), also_lose=None):
     run = airflow.trigger(dag_id, run_id, hold=[*(("victim", n) for n in indexes), *also_hold])
     airflow.wait(
         lambda: (
@@ -24,15 +28,16 @@ def lose(airflow, dag_id, run_id, indexes=(-1,), also_hold=()):
         ),
         "only deferred tasks to be left",
     )
-    # A row that came back before the executor's late report on this try would be failed by it.
-    airflow.wait(lambda: run.executor_reports("victim") >= len(indexes), "the executor's report")
-    assert airflow.query(DELETE_TRIGGER, dag=dag_id, run=run_id) == len(indexes)
+    assert airflow.query(DELETE_TRIGGER, dag=dag_id, run=run_id, task="victim") == len(indexes)
+    if also_lose:
+        assert airflow.query(DELETE_TRIGGER, dag=dag_id, run=run_id, task=also_lose) == 1
     run.let_go()
     return run
 
 
 def assert_recovers(watchdog, run, incident, indexes=(-1,)):
     before = run.work_done()
+    time.sleep(EXECUTOR_LAG_SECONDS)
 
     watchdog.follow_recovery(incident)
 
@@ -41,6 +46,8 @@ def assert_recovers(watchdog, run, incident, indexes=(-1,)):
     since = run.work_done() - before
     for index in indexes:
         assert since["victim", index] == 1
+        afterwards = run.journal()[run.journal().index(("victim", index)) :]
+        assert run.rows().keys() & {("child", index), *DOWNSTREAM} <= set(afterwards)
         watchdog.loss((run.dag_id, run.run_id, "victim", index), resolution="row_back")
     ran_twice = {task if n == -1 else f"{task}[{n}]" for task, n in since.keys() & before.keys()}
     announced = set(incident["evidence"]["recovery"]["reruns"])
@@ -75,7 +82,7 @@ def test_recovery(request, airflow, watchdog, dag_id, indexes, outcome, ran_with
 def test_the_steps_wait_for_a_run_that_is_still_at_work(airflow, watchdog):
     run = lose(airflow, "busy", "busy", also_hold=[("slow", -1)])
     incident = watchdog.loss(("busy", "busy", "victim", -1), outcome="run_active")
-    threading.Timer(5, run.clear, ["slow"]).start()
+    threading.Timer(EXECUTOR_LAG_SECONDS + 5, run.clear, ["slow"]).start()
 
     assert_recovers(watchdog, run, incident)
 
@@ -98,6 +105,15 @@ def test_an_index_of_a_mapped_group(airflow, watchdog):
         return incident["outcome"] != "run_active" and incident
 
     assert_recovers(watchdog, run, airflow.wait(is_at_rest, "an outcome"), [1])
+
+
+def test_one_incidents_steps_mend_every_hole_of_its_run(airflow, watchdog):
+    """Airflow restores both rows at once, so what ran past either must run again."""
+    run = lose(airflow, "two_holes", "two_holes", also_hold=[("other", -1)], also_lose="other")
+
+    incident = watchdog.loss(("two_holes", "two_holes", "other", -1), outcome="silent_success")
+
+    assert_recovers(watchdog, run, incident)
 
 
 def test_airflow_itself_restores_a_runs_only_row(airflow, watchdog):

@@ -30,6 +30,11 @@ with DAG("grouped"):
 
     group.expand(item=[0, 1, 2]) >> Step(task_id="last")
 
+with DAG("two_holes"):
+    # With a mapped parent, a task does not notice that another parent has no row.
+    [Step(task_id="victim"), Step.partial(task_id="shard").expand(item=[0])] >> Step(task_id="last")
+    Step(task_id="first") >> Step(task_id="other")
+
 with DAG("only_task"):
     Step(task_id="victim")
 

@@ -2,12 +2,12 @@
 
 import json
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
 from ti_watchdog.incident import Json
-from ti_watchdog.vanished.model import FINISHED, UNMAPPED, Key
+from ti_watchdog.vanished.model import FINISHED, NO_STATE, UNMAPPED, Key
 from ti_watchdog.vanished.report.aftermath import HAS_RUN, Aftermath
 from ti_watchdog.vanished.terms import Outcome
 
@@ -19,6 +19,8 @@ SETUP_3 = "Set AIRFLOW_URL to the API server's address and AIRFLOW_TOKEN to an a
 SETUP_2 = (
     "Set AIRFLOW_URL to the web server's address and AIRFLOW_TOKEN to base64 of USER:PASSWORD."
 )
+UNTIL_FOUND = "--retry 60 --retry-delay 2 --retry-all-errors"
+ENDED = frozenset(FINISHED) - {"removed"}
 MOST_RERUNS_NAMED = 50
 
 
@@ -49,22 +51,20 @@ class _Planner:
         self._aftermath = aftermath
         self._case = aftermath.case
         self._run = aftermath.case.run
+        self._rows = aftermath.rows_by_task
+        self._tasks = self._case.structure.current.tasks if self._case.structure.current else {}
         self._key = key
+        self._stranded = set(aftermath.impact(key.task_id).stranded)
         self._plan = Plan()
-        ran_without, stranded = aftermath.impact(key.task_id)
-        self._stranded = set(stranded)
-        self._dependants = self._find_dependants(set(ran_without))
 
     def plan(self) -> Plan:
-        siblings = self._aftermath.rows_by_task.get(self._key.task_id)
+        siblings = self._rows.get(self._key.task_id)
         release = self._case.release.first
         self._plan.add(SETUP_2 if self._case.is_airflow_2 else SETUP_3)
         if self._key.iteration or not self._case.rows:
             self._start_a_new_run()
         elif siblings and self._key.map_index != UNMAPPED:
-            self._clear_a_sibling(
-                min(siblings, key=lambda k: (siblings[k].state not in FINISHED, k))
-            )
+            self._clear_a_sibling(min(siblings, key=lambda k: (siblings[k].state not in ENDED, k)))
         elif release >= (3, 1, 0):
             self._clear_on_latest_version()
         elif release >= (3, 0, 0):
@@ -74,35 +74,43 @@ class _Planner:
         return self._plan
 
     def _clear_a_sibling(self, sibling: Key) -> None:
-        self._plan.reruns = {str(sibling), *self._that_repeat(self._dependants)}
-        also = " and the tasks downstream" if self._dependants else ""
-        text = f"Clear {sibling}{also}. The scheduler then creates the missing indexes."
-        if not self._case.is_airflow_2:
-            targets = [(sibling.task_id, sibling.map_index), *self._dependants]
-            self._plan.add(text, self._clear(targets))
+        dependants = self._to_clear_below([sibling.task_id])
+        self._plan.reruns = {str(sibling), *filter(self._repeats, dependants)}
+        text = f"Clear {sibling}, which makes the scheduler create the missing indexes."
+        if self._case.is_airflow_2:
+            # This API clears no single index, but it can fail one and then clear what has failed.
+            commands = [
+                self._request(
+                    "PATCH", self._row_path(sibling), {"dry_run": False, "new_state": "failed"}
+                ),
+                self._clear([sibling.task_id], only_failed=True),
+            ]
+        elif any(self._tasks[task_id].is_mapped for task_id in dependants):
+            # In a mapped group a child would not wait for its own index while that is gone.
+            commands = [self._clear([(sibling.task_id, sibling.map_index)])]
+        else:
+            also = " Clear the tasks downstream with it." if dependants else ""
+            targets = [(sibling.task_id, sibling.map_index), *dependants]
+            self._plan.add(text + also, self._clear(targets))
             return
-        # This API clears no single index, but it can fail one and then clear what has failed.
-        row = f"taskInstances/{quote(sibling.task_id, safe='')}/{sibling.map_index}"
-        fail = {"dry_run": False, "new_state": "failed"}
-        self._plan.add(
-            text,
-            *([self._clear(self._dependants, reset_dag_runs=False)] if self._dependants else []),
-            self._request("PATCH", f"{self._run_path()}/{row}", fail),
-            self._clear([sibling.task_id], only_failed=True),
-        )
+        if dependants:
+            text += " Once they are there, clear the tasks downstream."
+            wait = f"{self._request('GET', self._row_path(self._key))} {UNTIL_FOUND}"
+            commands += [wait, self._clear(dependants)]
+        self._plan.add(text, *commands)
 
     def _clear_on_latest_version(self) -> None:
-        targets = self._dependants or [self._cheapest_to_rerun()]
-        self._plan.reruns = self._that_repeat(targets)
-        what = "the tasks downstream" if self._dependants else targets[0]
-        text = f"Clear {what}"
-        first = []
+        dependants = self._to_clear_below(self._holes())
+        targets = dependants or [self._cheapest_to_rerun()]
+        self._plan.reruns = set(filter(self._repeats, targets))
+        what = "the tasks downstream" if dependants else targets[0]
+        text, first = f"Clear {what}", []
         # Only the clear of a finished run makes Airflow look for missing rows.
         if self._run.is_active and self._case.release.first < (3, 4, 1):
             if self._aftermath.outcome is Outcome.STRANDED:
                 text = "The run cannot end, so mark it failed. Then clear its waiting tasks"
                 first = [self._set_run_state("failed")]
-                # Marking it skips them all, also those that wait for another lost row.
+                # Marking it skips them all.
                 targets = sorted({*targets, *self._unfinished_tasks()})
             else:
                 text = f"Wait for the run to end, which the command does. Then clear {what}"
@@ -117,7 +125,7 @@ class _Planner:
 
     def _change_the_dag(self) -> None:
         self._plan.add(
-            "Publish a changed DAG, so that Airflow makes a new version. "
+            "Publish a changed DAG, and wait until Airflow shows its new version. "
             "With a versioned bundle this does not help: start a new run instead."
         )
         self._requeue()
@@ -142,60 +150,73 @@ class _Planner:
         self._requeue()
 
     def _requeue(self) -> None:
-        self._plan.reruns = self._that_repeat(self._dependants)
-        if self._dependants:
-            self._plan.add("Clear the tasks downstream.", self._clear(self._dependants))
+        dependants = self._to_clear_below(self._holes())
+        self._plan.reruns = set(filter(self._repeats, dependants))
+        if dependants:
+            self._plan.add("Clear the tasks downstream.", self._clear(dependants))
         else:
             self._plan.add("Queue the run again.", self._set_run_state("queued"))
 
     def _start_a_new_run(self) -> None:
-        structure = self._case.structure.current
-        self._plan.reruns = {*(structure.tasks if structure else ()), *self._aftermath.rows_by_task}
+        self._plan.reruns = {*self._tasks, *self._rows}
         self._plan.add(
             "Note the run's logical date and configuration, then delete it.",
             self._request("DELETE", self._run_path()),
         )
         self._plan.add("Trigger the DAG with that date and configuration. Every task runs again.")
 
-    def _find_dependants(self, ran_without: set[str]) -> list[str]:
-        """The tasks downstream, whether they wait, were skipped or ran without the lost row."""
+    def _holes(self) -> list[str]:
+        """Airflow creates a row for every task that has none, not only for this one."""
+        return [
+            task_id
+            for task_id, task in self._tasks.items()
+            if task_id not in self._rows and task.runs_on(self._run.logical_date)
+        ]
+
+    def _to_clear_below(self, task_ids: list[str]) -> list[str]:
+        """The tasks downstream that ran or were skipped. Those that wait go on by themselves."""
         reached: set[str] = set()
-        pending = [self._key.task_id]
+        pending = [*task_ids]
         while pending:
-            task = self._case.task(pending.pop())
+            task = self._tasks.get(pending.pop())
             children = set(task.downstream if task else ()) - reached
             reached |= children
             pending += children
         return sorted(
             task_id
-            for task_id in reached & self._aftermath.rows_by_task.keys()
-            if task_id in ran_without or not self._has_run(task_id)
+            for task_id in reached
+            if task_id in self._rows and task_id in self._tasks and not self._waits(task_id)
         )
 
-    def _that_repeat(self, task_ids: Iterable[str]) -> set[str]:
-        """Those that have run, or in an active run may have by the time they are cleared."""
-        is_moving = self._aftermath.outcome is Outcome.RUN_ACTIVE
-        return {t for t in task_ids if self._has_run(t) or (is_moving and t not in self._stranded)}
+    def _may_yet_run(self, task_id: str) -> bool:
+        """Between now and the moment that someone runs the commands."""
+        return self._aftermath.outcome is Outcome.RUN_ACTIVE and task_id not in self._stranded
 
-    def _has_run(self, task_id: str) -> bool:
-        return any(row.state in HAS_RUN for row in self._aftermath.rows_by_task[task_id].values())
+    def _states(self, task_id: str) -> set[str]:
+        return {row.state for row in self._rows[task_id].values()}
+
+    def _waits(self, task_id: str) -> bool:
+        return self._states(task_id) == {NO_STATE} and not self._may_yet_run(task_id)
+
+    def _repeats(self, task_id: str) -> bool:
+        return bool(self._states(task_id) & HAS_RUN) or self._may_yet_run(task_id)
 
     def _cheapest_to_rerun(self) -> str:
-        """A task that never ran, else the one with the fewest rows, a parent for choice."""
-        lost = self._case.task(self._key.task_id)
+        """A task that never ran, else one that has ended and has few rows, a parent for choice."""
+        lost = self._tasks.get(self._key.task_id)
+        parents = set(lost.upstream if lost else ())
 
-        def cost(task_id: str) -> tuple[bool, bool, int, bool, str]:
-            task, rows = self._case.task(task_id), self._aftermath.rows_by_task[task_id]
-            is_parent = bool(lost and task_id in lost.upstream)
+        def cost(task_id: str) -> tuple[bool, bool, bool, int, bool, str]:
             return (
-                task is None,
-                bool(self._that_repeat([task_id])),
-                len(rows),
-                not is_parent,
+                task_id not in self._tasks,
+                not self._waits(task_id),
+                not self._states(task_id).issubset(ENDED),
+                len(self._rows[task_id]),
+                task_id not in parents,
                 task_id,
             )
 
-        return min(self._aftermath.rows_by_task, key=cost)
+        return min(self._rows, key=cost)
 
     def _unfinished_tasks(self) -> set[str]:
         return {key.task_id for key, row in self._case.rows.items() if row.state not in FINISHED}
@@ -216,6 +237,9 @@ class _Planner:
 
     def _run_path(self) -> str:
         return f"dagRuns/{quote(self._run.ref.run_id, safe='')}"
+
+    def _row_path(self, key: Key) -> str:
+        return f"{self._run_path()}/taskInstances/{quote(key.task_id, safe='')}/{key.map_index}"
 
     def _request(self, method: str, resource: str, body: Json | None = None) -> str:
         api, scheme = ("v1", "Basic") if self._case.is_airflow_2 else ("v2", "Bearer")
