@@ -46,7 +46,10 @@ RETRY = f"""
 UPDATE task_instance SET id = CONCAT(LEFT(id, 16), LEFT(MD5(RAND()), 16)),
     try_number = try_number + 1, updated_at = NOW(6) WHERE {OF_ROW}
 """
-FINISH = "UPDATE task_instance SET state = 'success', trigger_id = NULL WHERE dag_id = :dag_id AND run_id = :run_id"
+FINISH = """
+UPDATE task_instance SET state = 'success', trigger_id = NULL
+WHERE dag_id = :dag_id AND run_id = :run_id
+"""
 
 
 class History:

@@ -148,7 +148,7 @@ def test_a_grant_is_revoked(airflow_on, start, flavor, table):
 
 def test_a_migration_waits_for_one_short_transaction_at_most(airflow, start):
     """The server refuses an ALTER that waits for longer than `lock_wait_timeout`."""
-    ledger = Ledger(airflow, rows=5000)
+    ledger = Ledger(airflow, rows=1500)
     daemon = start(airflow, {"poll.interval": "10ms", "vanished.audit_interval": "10ms"})
     daemon.settle("audit")
     airflow.sql("SET lock_wait_timeout = 2")

@@ -152,9 +152,7 @@ def test_it_follows_migrations_while_it_runs(airflow_on, start):
     airflows = [airflow_on(release=release) for release in ("2.11.2", "3.3.1", "3.4.1")]
     runs = [airflow.start_run("mapped", "long") for airflow in airflows]
     for run in runs:
-        run.produce("make", 2)
         run.expand("wait", 2)
-        run.airflow.sql("DELETE FROM log")
     home = airflows[0].database.name
     daemon = start(airflows[0])
     daemon.expect("watched_task_instances", 4)

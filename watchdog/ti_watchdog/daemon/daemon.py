@@ -32,6 +32,7 @@ from ti_watchdog.vanished.examiner import Examiner
 from ti_watchdog.web.server import WebServer
 
 RETENTION_SECONDS = 60
+CLOCK_STEP_SECONDS = 1
 # Together well under the 5 s in which a SIGTERM must end the process.
 CHECK_STOP_SECONDS = 1.5
 SINK_STOP_SECONDS = 1.0
@@ -58,6 +59,7 @@ class Daemon:
         registry = build_registry(self.board, self.state, settings.metrics.max_label_values)
         self.web = WebServer(settings, self.board, self.state, registry)
         self._scheduler = BackgroundScheduler(timezone=UTC)
+        self._clock_offset = time.time() - time.monotonic()
 
     def start(self) -> None:
         # The libraries' own messages are not JSON, and the runner reports what matters.
@@ -78,6 +80,14 @@ class Daemon:
         self._every(PULSE_SECONDS, "pulse", self.board.pulse)
         self._every(RETENTION_SECONDS, "retention", self._apply_retention)
         self._scheduler.start()
+
+    def keep_time(self) -> None:
+        """The scheduler goes by the wall clock. If that is set back, it would wait it out."""
+        offset = time.time() - time.monotonic()
+        if offset < self._clock_offset - CLOCK_STEP_SECONDS:
+            for job in self._scheduler.get_jobs():
+                job.modify(next_run_time=utc_now())
+        self._clock_offset = offset
 
     def stop(self) -> bool:
         """False if a thread is still stuck on a socket, and would keep Python from exiting."""

@@ -22,6 +22,7 @@ def serve(
     try:
         while not signals and keep_going():
             time.sleep(TICK_SECONDS)
+            daemon.keep_time()
     finally:
         all_threads_ended = daemon.stop()
         clean_up()
