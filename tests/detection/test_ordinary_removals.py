@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from tests.support.airflow_db import without_task
+from tests.support.airflow_db import with_task, without_task
 
 releases = pytest.mark.parametrize("release", ["2.11.2", "3.1.7", "3.3.1"])
 TABLES = pytest.mark.parametrize("tables", [("task_instance", "log"), ("task_instance",)])
@@ -260,3 +260,22 @@ def test_a_superseded_row_needs_no_successor_but_a_successor_can_be_lost(stage):
     run.cascade("wait", 2)
     watch.poll()
     assert watch.lost() == watch.audit()[0] == {("forked", "wait", 2): "confirmed"}
+
+
+def test_a_task_that_is_no_longer_mapped_takes_index_0_as_its_row(stage):
+    airflow, watch = stage(release="3.4.1")
+    run = airflow.start_run("literal")
+    run.expand("wait", 3)
+    watch.poll()
+    airflow.publish("literal", with_task(without_task(airflow.sample("literal"), "wait"), "wait"))
+    run.adopt_latest_version()
+    airflow.sql(
+        "UPDATE task_instance SET region_index = -1, region_id = :zero WHERE region_index = 0",
+        zero=bytes(16),
+    )
+    for index in (1, 2):
+        run.set("wait", "removed", index)
+    run.finish()
+    watch.poll()
+
+    assert (watch.incidents(), watch.audit()) == ([], ({}, {}))

@@ -39,7 +39,7 @@ AGED_OUT = Unjudged("rows are missing, and it is older than the oldest entry of 
 
 
 def find_excuse(case: Case, key: Key) -> Excuse:
-    excuses = [_superseded(case, key), _db_clean(case, key)]
+    excuses = [_superseded(case, key), _no_longer_mapped(case, key), _db_clean(case, key)]
     if case.is_airflow_2:
         excuses += [_task_removed(case, key), _subdag_deleted(case, key), _ui_delete(case, key)]
     found = [excuse for excuse in excuses if excuse]
@@ -61,6 +61,14 @@ def _superseded(case: Case, key: Key) -> Excuse:
     archived_at = max(each.archived_at or case.now for each in superseded)
     ran_since = any(e.name == "running" and e.at > archived_at for e in case.events_of(key))
     return None if ran_since else Removal.SUPERSEDED
+
+
+def _no_longer_mapped(case: Case, key: Key) -> Excuse:
+    """Airflow 3.4 then makes index 0 the task's plain row, and marks the other indexes removed."""
+    is_renamed = key.map_index == 0 and key._replace(map_index=UNMAPPED) in case.rows
+    forms = (version.structure.tasks.get(key.task_id) for version in case.structure.versions)
+    is_plain = any(task and not task.is_mapped for task in forms)
+    return Removal.EXPANSION if is_renamed and is_plain and case.archived is not None else None
 
 
 def _task_removed(case: Case, key: Key) -> Excuse:
