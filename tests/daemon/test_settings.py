@@ -23,6 +23,12 @@ def test_the_example_file_shows_every_setting_with_its_default():
     assert load_settings(EXAMPLE, environment={}) == Settings()
 
 
+def test_a_section_may_be_empty(tmp_path):
+    (tmp_path / "config.yaml").write_text("poll:\ndatabase:\n  tls:\n    # mode: require\n")
+
+    assert load_settings(tmp_path / "config.yaml", environment={}) == Settings()
+
+
 def test_flags_override_the_environment_which_overrides_the_file(tmp_path):
     file = tmp_path / "config.yaml"
     file.write_text("poll: {interval: 1s}\ntriggers: {capacity: 5, heartbeat_limit: 1m}\n")

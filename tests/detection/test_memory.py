@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.airflow_db import with_task
 from ti_watchdog.checks import INCIDENTS_PER_BATCH
+from ti_watchdog.errors import OverLimitError
+from ti_watchdog.metadb import mysql
 from ti_watchdog.timestamps import as_utc
 
 
@@ -302,3 +304,23 @@ def test_a_crash_amid_a_mass_loss_loses_and_doubles_nothing(stage, monkeypatch, 
 
     assert sorted(each.map_index for each in watch.incidents(status="open")) == [*range(1, 600)]
     assert watch.counter("vanished_task_instances_total") == {"unknown": 599}
+
+
+def test_a_read_that_is_cut_short_accuses_nobody_and_hides_no_other_run(stage, monkeypatch):
+    airflow, watch = stage()
+    large, small = airflow.start_run("mapped", "large"), airflow.start_run("chain", "small")
+    large.expand("wait", 200)
+    watch.poll()
+    large.delete_row("wait", 199)
+    small.delete_row("publish")
+    with monkeypatch.context() as patch:
+        patch.setattr(mysql, "PREPARE", f"{mysql.PREPARE}, group_concat_max_len = 1000")
+        watch.database.close()
+        with pytest.raises(OverLimitError, match=f"run with id {large.id}"):
+            watch.poll()
+        assert watch.lost() == {("small", "publish", -1): "confirmed"}
+        assert list(watch.audit()[1]) == ["large"]
+    watch.database.close()
+    watch.poll()
+
+    assert watch.lost().keys() == {("small", "publish", -1), ("large", "wait", 199)}

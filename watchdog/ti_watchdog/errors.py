@@ -41,8 +41,12 @@ class UnpermittedError(DatabaseError):
     """The account lacks a grant."""
 
 
-class ReadTimeoutError(DatabaseError):
-    """The read was stopped at its time limit. A smaller one may succeed."""
+class OverLimitError(DatabaseError):
+    """The read was stopped at a limit, and a smaller one may succeed."""
+
+
+class ReadTimeoutError(OverLimitError):
+    """That limit was the time."""
 
 
 class LockedError(DatabaseError):

@@ -4,7 +4,14 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainSerializer
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    model_validator,
+)
 from pydantic.functional_validators import PlainValidator
 
 from ti_watchdog.timestamps import format_duration, parse_duration
@@ -21,6 +28,12 @@ class Section(BaseModel):
         hide_input_in_errors=True,
         coerce_numbers_to_str=True,
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_empty(cls, value: object) -> object:
+        """YAML reads a section whose keys are all commented out as null."""
+        return {} if value is None else value
 
 
 class Address(NamedTuple):

@@ -27,7 +27,6 @@ def load_settings(
 ) -> Settings:
     """`flags` maps dotted keys, such as `database.url`, to values; None means not given."""
     values = read_yaml(config_file) if config_file else {}
-    values = {section: {} if keys is None else keys for section, keys in values.items()}
     origins: dict[tuple[str, ...], str] = {}
     for name, text in sorted(environment.items()):
         if name.startswith(ENVIRONMENT_PREFIX) and text.strip():
@@ -58,7 +57,7 @@ def _put(values: dict[str, Any], path: Sequence[str], value: object) -> None:
 
 
 def _borrow_airflow_connection(values: dict[str, Any], environment: Mapping[str, str]) -> None:
-    database = values.setdefault("database", {})
+    database = values["database"] = values.get("database") or {}
     if not isinstance(database, dict) or database.get("url") or database.get("url_file"):
         return
     if url := environment.get(AIRFLOW_URL):

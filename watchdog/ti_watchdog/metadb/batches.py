@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from ti_watchdog.errors import ReadTimeoutError
+from ti_watchdog.errors import OverLimitError
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.metadb.snapshot import Snapshot
 
@@ -32,7 +32,7 @@ def read_in_batches(
         try:
             with database.snapshot() as snapshot:
                 result = read(snapshot, batch)
-        except ReadTimeoutError:
+        except OverLimitError:
             size = max(len(batch) // 8, 1)
             if len(batch) == 1:
                 lone_timeouts += 1

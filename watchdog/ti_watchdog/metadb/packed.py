@@ -3,7 +3,7 @@
 A driver spends far longer on a row than the server does, so keys and states travel as one value.
 """
 
-from ti_watchdog.errors import DatabaseError
+from ti_watchdog.errors import OverLimitError
 from ti_watchdog.metadb.snapshot import Snapshot
 
 FIELD = "\x1f"
@@ -33,7 +33,7 @@ def whole(packed: str | None, count: int) -> str:
     """Return the text if it holds `count` records. MySQL cuts a long one short without an error."""
     packed = packed or ""
     if (packed.count(RECORD) + 1 if packed else 0) != count:
-        raise DatabaseError(f"a read of {count} rows came back cut short: see max_allowed_packet")
+        raise OverLimitError(f"a read of {count} rows came back cut short: see max_allowed_packet")
     return packed
 
 

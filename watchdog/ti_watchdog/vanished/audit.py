@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from ti_watchdog.errors import ReadTimeoutError
+from ti_watchdog.errors import OverLimitError
 from ti_watchdog.metadb.batches import read_in_batches
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.metadb.snapshot import Snapshot
@@ -17,7 +17,7 @@ from ti_watchdog.vanished.read import runs
 from ti_watchdog.vanished.read.rows import Detail, read_rows
 
 IDS_PER_SNAPSHOT = 20_000
-TOO_LARGE = "it cannot be read within database.transaction_timeout"
+TOO_LARGE = "it is too large for database.transaction_timeout or the server"
 
 
 @dataclass(slots=True)
@@ -76,7 +76,7 @@ def _inspect(database: MetadataDatabase, examiner: Examiner, run: RunRef, step: 
             cases = [
                 examiner.inspect(snapshot, each) for each in runs.read_runs(snapshot, [run.id])
             ]
-    except ReadTimeoutError:
+    except OverLimitError:
         step.unjudged.append((run, TOO_LARGE))
         return step
     for case in cases:

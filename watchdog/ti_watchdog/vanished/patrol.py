@@ -9,7 +9,7 @@ from ti_watchdog.config.settings import Settings
 from ti_watchdog.errors import (
     DatabaseError,
     LockedError,
-    ReadTimeoutError,
+    OverLimitError,
     StateError,
     UnpermittedError,
     UnreachableError,
@@ -194,9 +194,7 @@ class Patrol:
             raise
         except Exception as error:
             self.failures[run.ref.id] = error
-            timeouts = [
-                each for each in self.failures.values() if isinstance(each, ReadTimeoutError)
-            ]
+            timeouts = [each for each in self.failures.values() if isinstance(each, OverLimitError)]
             if len(timeouts) > LONE_TIMEOUTS_IN_A_ROW:
                 raise
 
@@ -240,8 +238,8 @@ class Patrol:
             raise RewindError(sign)
 
     def _too_large(self, run: int) -> None:
-        self.failures[run] = ReadTimeoutError(
-            f"the run with id {run} cannot be read within database.transaction_timeout"
+        self.failures[run] = OverLimitError(
+            f"the run with id {run} is too large for database.transaction_timeout or the server"
         )
 
 

@@ -1,7 +1,7 @@
 """Airflow's `log` table, which outlives a row. Its `extra` column is never read."""
 
 from collections.abc import Collection, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from ti_watchdog.metadb.packed import FIELD, pack, records, whole
@@ -23,19 +23,21 @@ LIFECYCLE = [
 # Events only ever add evidence, so a run that has more is still judged soundly on these.
 MOST_EVENTS = 60_000
 MOST_OPERATIONS = 1000
+# A task can outlive its run, and Airflow's clock can be ahead of the server's.
+LATE_EVENTS = timedelta(hours=6)
 
 # A request's audit row has no map index, even where its event is called `success`.
 TASK_EVENTS = """
 SELECT COUNT(*), {packed} FROM (
     SELECT dttm, event, {try_number} AS try_number, map_index, task_id FROM log {index}
-    WHERE dag_id = :dag_id AND task_id IN :tasks AND {run_column} = :run AND dttm >= :since
-      AND event IN :events AND map_index IS NOT NULL
+    WHERE dag_id = :dag_id AND task_id IN :tasks AND {run_column} = :run
+      AND dttm BETWEEN :since AND :until AND event IN :events AND map_index IS NOT NULL
     LIMIT :most) e
 """
 LOGGED_KEYS = """
 SELECT DISTINCT {run_column}, task_id, map_index FROM log {index}
-WHERE dag_id = :dag_id AND task_id IN :tasks AND {run_column} IN :runs AND dttm >= :since
-  AND event IN :events AND map_index IS NOT NULL
+WHERE dag_id = :dag_id AND task_id IN :tasks AND {run_column} IN :runs
+  AND dttm BETWEEN :since AND :until AND event IN :events AND map_index IS NOT NULL
 """
 LAST_MARKED = """
 SELECT task_id, MAX(dttm) FROM log
@@ -100,6 +102,7 @@ def task_events(
         tasks=list(tasks),
         run=_run_value(schema, run),
         since=since,
+        until=_until(snapshot, [run]),
         events=LIFECYCLE,
         most=MOST_EVENTS,
     )[0]
@@ -125,6 +128,7 @@ def logged_keys(
         tasks=list(tasks),
         runs=list(by_value),
         since=since,
+        until=_until(snapshot, runs),
         events=LIFECYCLE,
     )
     keys: dict[int, set[Key]] = {}
@@ -173,6 +177,13 @@ def runs_logged(snapshot: Snapshot, after: int, through: int) -> set[tuple[str, 
 def _entry(snapshot: Snapshot, sql: str, **parameters: object) -> Entry | None:
     rows = snapshot.rows(sql, **parameters)
     return Entry(rows[0][0], as_utc(rows[0][1])) if rows else None
+
+
+def _until(snapshot: Snapshot, runs: Sequence[Run]) -> datetime:
+    """Before Airflow 2.10 the log has no index by run, and only its dates can bound a search."""
+    if snapshot.schema.has("log", "try_number"):
+        return snapshot.now + LATE_EVENTS
+    return max(run.ended_at or snapshot.now for run in runs) + LATE_EVENTS
 
 
 def _run_column(schema: Schema) -> str:
