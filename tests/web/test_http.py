@@ -83,7 +83,7 @@ def test_paging_skips_and_repeats_nothing_while_incidents_arrive(serve):
 
 def test_a_page_of_large_incidents_ends_early_and_says_where(serve):
     daemon = serve()
-    commit(daemon.state.store(), [loss(n, evidence={"reasons": ["x" * 600_000]}) for n in range(3)])
+    commit(daemon.state.store(), [loss(n, evidence={"reasons": ["x" * 300_000]}) for n in range(3)])
     first = listed(daemon)
     second = listed(daemon, cursor=first["next_cursor"])
     assert [len(page["incidents"]) for page in (first, second)] == [2, 1]

@@ -3,17 +3,17 @@
 import contextlib
 import functools
 import getpass
-import io
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import click
 
 from ti_watchdog.cli.options import config_option, state_dir_option
+from ti_watchdog.cli.output import opened
 from ti_watchdog.config.load import load_settings
 from ti_watchdog.config.settings import Settings
 from ti_watchdog.incident import Incident, Json, Status
@@ -192,7 +192,7 @@ def export(
     def graph_of(group: str) -> Json | None:
         return names.graph(stored_graph(group)) if anonymize else stored_graph(group)
 
-    with _opened(output) as out:
+    with opened(output) as out:
         if form == "html":
             ui_url = None if anonymize else settings.airflow.ui_url
             write_html(incidents, out, graph_of=graph_of, ui_url=ui_url)
@@ -203,26 +203,6 @@ def export(
 def _chosen(store: Store, wanted: Filter, ids: Sequence[str]) -> Iterable[Incident]:
     """An unknown id is an error before anything is done."""
     return [search.by_prefix(store, each) for each in ids] if ids else search.every(store, wanted)
-
-
-@contextlib.contextmanager
-def _opened(path: Path | None) -> Iterator[TextIO]:
-    """A failed export leaves an earlier file of that name as it was."""
-    if path is None or str(path) == "-":
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8")  # Whatever the locale, as in a file.
-        yield sys.stdout
-    elif path.is_symlink() or (path.exists() and not path.is_file()):
-        with path.open("w", encoding="utf-8") as out:
-            yield out
-    else:
-        partial = path.with_name(f"{path.name}.partial")
-        try:
-            with partial.open("w", encoding="utf-8") as out:
-                yield out
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 def _login_name() -> str:

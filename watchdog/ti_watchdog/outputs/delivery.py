@@ -11,7 +11,7 @@ from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.store.outbox import Change
 from ti_watchdog.store.store import Store
 
-BATCH_SIZE = 200
+BATCH_SIZE = 50
 IDLE_SECONDS = 1.0
 LONGEST_BACKOFF_SECONDS = 60.0
 

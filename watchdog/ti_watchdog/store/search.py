@@ -26,8 +26,8 @@ SELECT COUNT(*) OVER (), lost, seq FROM (
     WHERE kind = ? AND status = 'open' AND confidence = 'confirmed' GROUP BY group_key)
 ORDER BY newest DESC LIMIT ?
 """
-ITERATION_PAGE = 1000
-PAGE_BYTES = 1024 * 1024
+ITERATION_PAGE = 500
+PAGE_BYTES = 512 * 1024
 
 FILTER_NAMES = ("since", "until", "kind", "status", "confidence", "dag", "run", "group")
 # 2026-01-05T10:00:03.120000Z_4711
