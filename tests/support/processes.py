@@ -74,7 +74,7 @@ def wait_for(condition, what, seconds=60, pause=0.2):
 
 def request(url, method="GET", body=None, token=None, tls=None):
     """`(status, text)`, with status None while nothing answers. `body` is sent as JSON."""
-    headers = {"Content-Type": "application/json"}
+    headers = {} if body is None else {"Content-Type": "application/json"}
     if token:
         headers["Authorization"] = f"Bearer {token}"
     data = None if body is None else json.dumps(body).encode()

@@ -11,10 +11,9 @@ from ti_watchdog.vanished.model import FINISHED, NO_STATE, UNMAPPED, Key
 from ti_watchdog.vanished.report.aftermath import HAS_RUN, Aftermath
 from ti_watchdog.vanished.terms import Outcome
 
-CURL = (
-    'curl --fail-with-body -sS -X {method} "$AIRFLOW_URL"{path} '
-    "-H \"{authorization}\" -H 'Content-Type: application/json'"
-)
+CURL = 'curl --fail-with-body -sS -X {method} "$AIRFLOW_URL"{path} -H "{authorization}"'
+# Only with a body: Airflow 2 refuses an empty request that claims to be JSON.
+CURL_BODY = " -H 'Content-Type: application/json' -d {body}"
 SETUP_3 = "Set AIRFLOW_URL to the API server's address and AIRFLOW_TOKEN to an access token."
 SETUP_2 = (
     "Set AIRFLOW_URL to the web server's address and AIRFLOW_TOKEN to base64 of USER:PASSWORD."
@@ -249,4 +248,4 @@ class _Planner:
             path=shlex.quote(path),
             authorization=f"Authorization: {scheme} $AIRFLOW_TOKEN",
         )
-        return command if body is None else f"{command} -d {shlex.quote(json.dumps(body))}"
+        return command + (CURL_BODY.format(body=shlex.quote(json.dumps(body))) if body else "")
