@@ -181,7 +181,7 @@ def test_a_quiet_incident_is_not_written_again(stage):
 @pytest.mark.parametrize("release", ["2.11.2", "3.0.6", "3.3.1", "3.4.1"])
 def test_recovery_commands_pass_any_name_as_text(stage, release, tmp_path):
     airflow, watch = stage(release=release)
-    name = 'it\'s $(touch hacked) `touch hacked`; "a/b"\n%s :x \\'
+    name = 'it\'s $(touch hacked) `touch hacked`; "a/b"\n%s :x \x1e\x1f \\'
     run = airflow.start_run("limited", name)
     run.succeed("extract")
     run.cascade("wait")

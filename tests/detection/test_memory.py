@@ -324,3 +324,32 @@ def test_a_read_that_is_cut_short_accuses_nobody_and_hides_no_other_run(stage, m
     watch.poll()
 
     assert watch.lost().keys() == {("small", "publish", -1), ("large", "wait", 199)}
+
+
+def test_a_retry_in_the_same_poll_does_not_hide_a_loss(stage):
+    airflow, watch = stage()
+    run = airflow.start_run("rules", "busy")
+    run.set("setup", "running")
+    watch.poll()
+    run.retry("setup")
+    watch.poll()
+    run.set("setup", "running")
+    watch.poll()
+    run.retry("setup")
+    run.delete_row("past")
+    watch.poll()
+
+    assert watch.lost(status=None) == {("busy", "past", -1): "confirmed"}
+
+
+def test_the_last_trigger_is_known_after_a_task_defers_again_between_polls(stage):
+    airflow, watch = stage()
+    run = airflow.start_run("chain")
+    run.defer("extract")
+    watch.poll()
+    second = run.defer("extract")
+    watch.poll()
+    run.cascade("extract")
+    watch.poll()
+
+    assert watch.only().evidence["trigger"] == {"id": second, "gone": True}

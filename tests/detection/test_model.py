@@ -28,8 +28,8 @@ WEIGHTS = {
     "mark_run": 0.5,
     "delete_run": 1,
     "edit_dag": 1,
-    "delete_dag": 0.1,
-    "db_clean": 0.3,
+    "delete_dag": 0.2,
+    "db_clean": 0.6,
     "cascade": 2,
     "delete_row": 1.5,
     "recover": 1.5,
@@ -136,7 +136,10 @@ class Model:
         return is_done and not run.finish(self.pick(["success", "failed"]))
 
     def mark_run(self):
-        return (run := self.active_run()) and not run.finish("failed")
+        if run := self.active_run():
+            self.airflow.log("patch_dag_run", **run.name)
+            run.finish("failed")
+        return run
 
     def delete_run(self):
         if run := self.pick(self.runs):
@@ -148,6 +151,8 @@ class Model:
         dag_id = self.pick(self.airflow.versions)
         if not dag_id:
             return False
+        if self.airflow.is_2:
+            self.verify()  # Else a lost task that leaves the DAG passes for the SLA check's work.
         document = self.airflow.versions[dag_id].document
         added = [task for task in operators(document) if task.startswith("added")]
         self.edits += 1

@@ -366,7 +366,7 @@ class Run:
                 self.set(task, "removed", index)
             elif row.state not in FINAL:
                 self._update(task, index, dag_version_id=self.version.id)
-        self.add_rows((task, -1) for task in tasks.keys() - {task for task, _ in self.rows})
+        self.add_rows((task, -1) for task in sorted(tasks.keys() - {t for t, _ in self.rows}))
         self.tables.update("dag_run", {"id": self.id}, dag_hash=self.version.hash, state=self.state)
 
     @committed

@@ -7,16 +7,21 @@ from ti_watchdog.errors import OverLimitError
 from ti_watchdog.metadb.snapshot import Snapshot
 
 FIELD = "\x1f"
-RECORD = "\x1e"
+# A run id can be any text, so it goes last in a record, and no one character ends a record.
+RECORD = "\x1e\x1c"
 
 
 def pack(snapshot: Snapshot, *fields: str) -> str:
     """SQL for an aggregate of these fields of each row. No field may be NULL."""
-    record = f" || '{FIELD}' || ".join(fields)
     if snapshot.dialect == "mysql":
-        return f"GROUP_CONCAT({record} SEPARATOR '{RECORD}')"
+        return f"GROUP_CONCAT(CONCAT_WS('{FIELD}', {', '.join(fields)}) SEPARATOR '{RECORD}')"
+    record = f" || '{FIELD}' || ".join(fields)
     function = "string_agg" if snapshot.dialect == "postgresql" else "group_concat"
     return f"{function}({record}, '{RECORD}')"
+
+
+def as_text(snapshot: Snapshot, uuid_column: str) -> str:
+    return f"CAST({uuid_column} AS text)" if snapshot.dialect == "postgresql" else uuid_column
 
 
 def text_or_empty(column: str) -> str:

@@ -42,6 +42,10 @@ class Schema:
         """SQL that keeps MySQL on an index when its statistics are stale."""
         return f"FORCE INDEX ({index})" if index in self.indexes else ""
 
+    @property
+    def using_state_index(self) -> str:
+        return self.using("ti_current_state" if self.has_regions else "ti_state")
+
     def require(self, *tables: str) -> None:
         """A table that we cannot see must not read as an empty one."""
         if hidden := [table for table in tables if not self.has(table)]:

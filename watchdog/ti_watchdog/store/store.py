@@ -29,6 +29,10 @@ ADD_TO_COUNTER = """
 INSERT INTO counters VALUES (?, ?, ?)
 ON CONFLICT (metric, labels) DO UPDATE SET value = value + excluded.value
 """
+REMEMBER = """
+INSERT INTO memory VALUES (?, ?, ?)
+ON CONFLICT (check_name, key) DO UPDATE SET value = excluded.value
+"""
 MEMORY_PAGE = """
 SELECT key, value FROM memory WHERE check_name = ? AND key > ? AND key < ? ORDER BY key LIMIT 500
 """
@@ -64,7 +68,7 @@ class Store:
                 ((check, key) for key in findings.forget),
             )
             connection.executemany(
-                "INSERT OR REPLACE INTO memory VALUES (?, ?, ?)",
+                REMEMBER,
                 ((check, key, _encode(value)) for key, value in findings.remember.items()),
             )
             connection.executemany(
@@ -142,5 +146,4 @@ def _save(connection: sqlite3.Connection, change: ChangeType, incident: Incident
     connection.execute(QUEUE_CHANGE, (incident.id, change.value, iso(incident.updated_at), body))
 
 
-def _encode(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"))
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode

@@ -18,6 +18,7 @@ SELECT COUNT(*), {packed}, MIN(ti.trigger_timeout),
        MIN(CASE WHEN ti.trigger_id IS NULL THEN ti.updated_at END)
 FROM task_instance ti {index} WHERE ti.state = 'deferred' AND {live}
 """
+HOLDERS = "SELECT COUNT(*) FROM task_instance {index} WHERE trigger_id IS NOT NULL"
 ROWS = """
 SELECT COUNT(*), {packed} FROM task_instance ti {index} {regions}
 {join} dag_run dr ON dr.dag_id = ti.dag_id AND dr.run_id = ti.run_id
@@ -85,16 +86,20 @@ def survey(snapshot: Snapshot, heartbeat_limit: timedelta) -> Survey:
     triggers = _triggers(snapshot)
     sql = DEFERRALS.format(
         packed=pack(snapshot, "COALESCE(ti.trigger_id, 0) || ''"),
-        index=_state_index(schema),
+        index=schema.using_state_index,
         live=schema.live(),
     )
     deferred, packed, first_timeout, oldest_without_trigger = snapshot.rows(sql)[0]
-    deferred_on = set(map(int, records(whole(packed, deferred))))
-    rows = _rows(snapshot, NOT_DEFERRED, schema.using("ti_trigger_id"))
+    trigger_ids = records(whole(packed, deferred))
+    deferred_on = set(map(int, trigger_ids))
+    rows = []
+    by_trigger = schema.using("ti_trigger_id")
+    if snapshot.value(HOLDERS.format(index=by_trigger)) > deferred - trigger_ids.count("0"):
+        rows += _rows(snapshot, NOT_DEFERRED, by_trigger)
     if not deferred_on <= triggers.keys() or (
         first_timeout and as_utc(first_timeout) < snapshot.now
     ):
-        rows += _rows(snapshot, TROUBLED, _state_index(schema), now=snapshot.now)
+        rows += _rows(snapshot, TROUBLED, schema.using_state_index, now=snapshot.now)
     # Each deferral makes a new trigger, so the lowest id is the oldest deferral.
     first = min(deferred_on & triggers.keys(), default=None)
     starts = [first and snapshot.value(CREATED, id=first), oldest_without_trigger]
@@ -190,7 +195,3 @@ def _row(*fields: str) -> TaskRow:
         as_utc(timeout or None),
         as_utc(updated or None),
     )
-
-
-def _state_index(schema: Schema) -> str:
-    return schema.using("ti_current_state" if schema.has_regions else "ti_state")

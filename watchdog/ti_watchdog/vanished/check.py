@@ -16,7 +16,7 @@ from ti_watchdog.vanished.metrics import REWINDS, WATCHED_ROWS, WATCHED_RUNS
 from ti_watchdog.vanished.model import ACTIVE_RUN
 from ti_watchdog.vanished.patrol import Patrol, RewindError, Route
 from ti_watchdog.vanished.read import runs
-from ti_watchdog.vanished.read.rows import rows_in_flight
+from ti_watchdog.vanished.read.in_flight import InFlightReader
 from ti_watchdog.vanished.watched import Watchlist, keep_bookmarks
 
 # Runs with incidents take turns, so that the cost of a poll does not grow with their number.
@@ -40,6 +40,7 @@ class VanishedCheck:
         self._settings = settings
         self._examiner = examiner or Examiner(settings)
         self._referrals = referrals or SimpleQueue()
+        self._in_flight = InFlightReader()
         self._referred: set[int] = set()
         self._watchlist: Watchlist | None = None
         self._rewound_at = -float("inf")
@@ -92,9 +93,10 @@ class VanishedCheck:
                 raise RewindError(sign)
             else:
                 new, named, bookmarks = read_news(snapshot, watchlist.bookmarks)
-            ids = {(run.dag_id, run.run_id): run.id for run in runs.active_runs(snapshot)}
-            in_flight = rows_in_flight(snapshot)
-            ids |= runs.ids_by_name(snapshot, (named | in_flight.keys()) - ids.keys())
+            active = runs.active_runs(snapshot)
+            in_flight = self._in_flight.read(snapshot)
+            live = {run.ref[1:]: run.ref.id for run in watchlist.runs.values() if run.is_live}
+            others = runs.ids_by_name(snapshot, (named | in_flight.keys()) - live.keys())
             closing.readings |= exposure_readings(snapshot, self._settings.airflow)
         while not self._referrals.empty():
             self._referred.add(self._referrals.get())
@@ -105,10 +107,10 @@ class VanishedCheck:
             lambda run: run.is_followed and (run.state in ACTIVE_RUN or run.has_suspicion),
         )
         at_rest = watchlist.next_in_turn("at rest", MOST_FOLLOWED_AT_REST, lambda r: not r.is_live)
-        live = {run for run, watched in watchlist.runs.items() if watched.is_live}
         return Route(
-            sorted({*ids.values(), *new, *referred, *closely, *at_rest, *live}),
-            {ids[name]: packed for name, packed in in_flight.items() if name in ids},
+            sorted({*active, *live.values(), *others, *new, *referred, *closely, *at_rest}),
+            in_flight,
+            self._in_flight.new_ids,
             closely,
             referred,
             bookmarks,

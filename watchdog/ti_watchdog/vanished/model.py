@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
+from functools import lru_cache
 from typing import NamedTuple
 
 from ti_watchdog.metadb.packed import FIELD, RECORD, records
@@ -122,8 +123,9 @@ def pack_rows(rows: Iterable[tuple[Key, Row]]) -> str:
     )
 
 
+@lru_cache(maxsize=4)
 def unpack_indexes(packed: str) -> Indexes:
-    """Read only the keys of packed rows."""
+    """Read only the keys. Runs of one DAG mostly have the same, so the result is shared."""
     indexes: Indexes = {}
     for record in records(packed):
         index, iteration, task_id = record.rsplit(FIELD, 3)[-3:]

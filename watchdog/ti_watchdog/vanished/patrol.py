@@ -1,6 +1,6 @@
 """One poll's walk over its runs: a fingerprint of each, keys where it changed, evidence rarely."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
@@ -23,11 +23,12 @@ from ti_watchdog.vanished import watched as memory
 from ti_watchdog.vanished.bookmarks import Bookmarks, sign_of_rewind
 from ti_watchdog.vanished.casework import Casework, close_deleted_run
 from ti_watchdog.vanished.detect.case import Case
-from ti_watchdog.vanished.detect.memory import compare, has_gone_back
+from ti_watchdog.vanished.detect.memory import compare, has_gone_back, is_only_retries
 from ti_watchdog.vanished.examiner import Examiner
 from ti_watchdog.vanished.metrics import EXPLAINED
 from ti_watchdog.vanished.model import ACTIVE_RUN, pack_rows, unpack_rows
 from ti_watchdog.vanished.read import runs
+from ti_watchdog.vanished.read.in_flight import NewId, RunName
 from ti_watchdog.vanished.read.rows import Detail, PackedRows, read_rows
 from ti_watchdog.vanished.terms import Removal
 from ti_watchdog.vanished.watched import Watched, Watchlist
@@ -44,7 +45,8 @@ class RewindError(DatabaseError):
 @dataclass(frozen=True, slots=True)
 class Route:
     runs: list[int]
-    in_flight: dict[int, str]
+    in_flight: Mapping[RunName, str]
+    new_ids: Mapping[RunName, Sequence[NewId]]
     followed_closely: set[int]
     referred: set[int]
     bookmarks: Bookmarks
@@ -98,26 +100,31 @@ class Patrol:
         changed: list[Watched],
         due: list[Watched],
     ) -> None:
-        before = self._watchlist.runs.get(pulse.ref.id)
-        in_flight = self._route.in_flight.get(pulse.ref.id, "")
-        updated_at = iso(pulse.updated_at)
+        before, name = self._watchlist.runs.get(pulse.ref.id), pulse.ref[1:]
+        in_flight = self._route.in_flight.get(name, "")
+        run = Watched(*pulse[:3], pulse.fingerprint, in_flight, now, pulse.updated_at)
         if before is None:
-            changed.append(Watched(*pulse[:3], "", in_flight, now, updated_at))
+            changed.append(run)
             return
-        was_updated = as_utc(before.updated_at)
-        if was_updated and pulse.updated_at and pulse.updated_at < was_updated - UPDATE_TOLERANCE:
+        if _has_moved_back(before.updated_at, run.updated_at):
             raise RewindError("a run's last update has moved back")
-        run = before._replace(
-            state=pulse.state, in_flight=in_flight, seen_at=now, updated_at=updated_at
+        if before.is_followed:
+            run = run._replace(is_followed=True, has_suspicion=before.has_suspicion)
+        has_same_keys = run.fingerprint == before.fingerprint or is_only_retries(
+            before.fingerprint, run.fingerprint, self._route.new_ids.get(name, ())
         )
         has_ended = before.state in ACTIVE_RUN and run.state not in ACTIVE_RUN
         is_referred = run.ref.id in self._route.referred and not run.is_followed
         has_moved_on = run.is_followed and run.state != before.state
-        if pulse.fingerprint != before.fingerprint or has_ended or is_referred:
+        if not has_same_keys or has_ended or is_referred:
             changed.append(run)
         elif has_moved_on or run.ref.id in self._route.followed_closely:
             due.append(run)
-        elif (run.state, run.in_flight) != (before.state, before.in_flight):
+        elif (run.state, run.fingerprint, in_flight) != (
+            before.state,
+            before.fingerprint,
+            before.in_flight,
+        ):
             memory.keep(kept, run)
 
     def _close_deleted(
@@ -241,6 +248,12 @@ class Patrol:
         self.failures[run] = OverLimitError(
             f"the run with id {run} is too large for database.transaction_timeout or the server"
         )
+
+
+def _has_moved_back(before: str | None, now: str | None) -> bool:
+    if not before or not now or now >= before:
+        return False
+    return as_utc(now) < as_utc(before) - UPDATE_TOLERANCE
 
 
 def _read_pulses(snapshot: Snapshot, ids: Sequence[int]) -> tuple[dict[int, runs.Pulse], str]:

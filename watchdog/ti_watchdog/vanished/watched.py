@@ -134,7 +134,7 @@ def keep(findings: Findings, watched: Watched) -> None:
 def keep_rows(
     findings: Findings, watched: Watched, packed: str, newest_update: datetime | None
 ) -> None:
-    in_flight = RECORD.join(each for each in records(packed) if each.startswith(IN_FLIGHT))
+    in_flight = RECORD.join(sorted(each for each in records(packed) if each.startswith(IN_FLIGHT)))
     findings.remember[f"{ROWS}{watched.ref.id}"] = {
         "rows": packed,
         "read_at": watched.seen_at,

@@ -122,7 +122,9 @@ class _Witness:
         claim = IN_EVERY_VERSION if all(forms) else IN_FIRST_VERSION
         if self._rewritten_at and not self._indexes:
             claim = IN_REWRITTEN_VERSION  # Airflow rewrites a version that no row refers to.
-        for index in range(self._length(tasks) or 0) or (UNMAPPED,):
+        length = self._length(tasks)
+        is_known = length and self._has_caught_up(key, tasks, set())
+        for index in range(length or 0) if is_known else (UNMAPPED,):
             self._expectation.claims[key._replace(map_index=index)] = [claim]
 
     def _examine_length(self, key: Key, tasks: list[Task], held: set[int]) -> None:
@@ -158,16 +160,19 @@ class _Witness:
         if self._rows is None:
             return True
         names = {name for task in tasks for name in producers(task.length)}
+        rows = (self._rows[key._replace(map_index=index)] for index in held)
+        starts = sorted(start for row in rows if (start := row.start_date))
         changes = [self._rewritten_at]
         for source, row in self._rows.items():
             if source.task_id in names:
                 if row.state not in FINISHED:
                     return None
-                if row.try_number > 1 or source.map_index != UNMAPPED:
+                # A producer that was lost and made anew is on its first try again.
+                is_younger = starts and row.start_date and starts[0] < row.start_date
+                if row.try_number > 1 or source.map_index != UNMAPPED or is_younger:
                     changes.append(row.end_date or row.updated_at)
         changed_at = max(filter(None, changes), default=None)
         if changed_at is None:
             return True
-        starts = [self._rows[key._replace(map_index=index)].start_date for index in held]
-        are_later = [start >= changed_at for start in starts if start]
+        are_later = [start >= changed_at for start in starts]
         return all(are_later) if any(are_later) else None

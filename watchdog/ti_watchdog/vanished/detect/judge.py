@@ -1,6 +1,6 @@
 """Weighs the witnesses against Airflow's deliberate deletes."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from ti_watchdog.incident import Confidence
@@ -83,12 +83,8 @@ def _gather_claims(case: Case, reported: Collection[Key]) -> Claims:
     known = indexes_of(reported)
     for task, claimed in indexes_of(claims).items():
         if task not in indexes:
-            had = witnessed.get(task, claimed)
-            if known.get(task) == {UNMAPPED}:
-                had = {UNMAPPED}
-            elif claimed == {UNMAPPED, 0}:
-                had = {0}  # An expansion to one row only renames it, which no fingerprint shows.
-            _settle_expansion(claims, task, claimed, had)
+            had = _indexes_it_had(claimed, witnessed.get(task, set()), known.get(task, set()))
+            _move_claims(claims, task, claimed - had, had)
     return claims
 
 
@@ -102,13 +98,17 @@ def _logged(case: Case) -> Iterator[Key]:
             yield key
 
 
-def _settle_expansion(
-    claims: Claims, task: tuple[str, int], claimed: set[int], had: set[int]
-) -> None:
+def _indexes_it_had(claimed: set[int], witnessed: set[int], reported: set[int]) -> set[int]:
     """A task with no row left lost either its placeholder or its indexes, never both."""
+    if reported:  # It cannot have grown since, whatever its producer has returned.
+        return reported if reported == {UNMAPPED} else witnessed - {UNMAPPED}
+    if claimed == {UNMAPPED, 0}:
+        return {0}  # An expansion to one row only renames it, which no fingerprint shows.
+    return {UNMAPPED} if {UNMAPPED} in (claimed, witnessed) else claimed - {UNMAPPED}
+
+
+def _move_claims(claims: Claims, task: tuple[str, int], wrong: set[int], right: set[int]) -> None:
     task_id, iteration = task
-    wrong: Iterable[int] = claimed - had if had == {UNMAPPED} else claimed & {UNMAPPED}
-    right = had if had == {UNMAPPED} else (claimed | had) - {UNMAPPED}
     moved = {claim for index in wrong for claim in claims.pop(Key(task_id, index, iteration))}
     for index in right if moved else ():
         claims.setdefault(Key(task_id, index, iteration), []).extend(sorted(moved))

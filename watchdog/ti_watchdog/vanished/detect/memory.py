@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from zlib import crc32
 
-from ti_watchdog.vanished.model import NO_STATE, UNMAPPED, Key, Row, Rows, indexes_of
+from ti_watchdog.vanished.model import NO_STATE, UNMAPPED, Key, Row, Rows, indexes_of, unpack_rows
+from ti_watchdog.vanished.read.in_flight import NewId
 from ti_watchdog.vanished.read.rows import ArchivedTry
 
 # A retry or a clear gives the row a new id and one of these states, and keeps its try number.
@@ -71,6 +73,21 @@ def was_made_anew(
     if archived is not None:
         return all(each.id_tail != old.id_tail for each in archived)
     return last_try_in_history < old.try_number
+
+
+def is_only_retries(before: str, now: str, new_ids: Sequence[NewId]) -> bool:
+    """Whether retries of rows in flight account for the whole change of a fingerprint.
+
+    That spares reading the run's keys. PostgreSQL's checksum is not CRC-32, so there it never is.
+    """
+    count, _, checksum = before.partition(":")
+    if not new_ids or not checksum.isdigit():
+        return False
+    change = sum(crc32(each.id.encode()) - crc32(each.old_id.encode()) for each in new_ids)
+    return now == f"{count}:{int(checksum) + change}" and not any(
+        compare(unpack_rows(each.old_record), unpack_rows(each.record)).needs_inspection
+        for each in new_ids
+    )
 
 
 def overlay(keys: Rows, in_flight: Rows) -> Rows:

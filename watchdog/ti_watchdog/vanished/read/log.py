@@ -41,7 +41,9 @@ WHERE dag_id = :dag_id AND task_id IN :tasks AND {run_column} IN :runs
 """
 LAST_MARKED = """
 SELECT task_id, MAX(dttm) FROM log
-WHERE dag_id = :dag_id AND task_id IN :tasks AND run_id = :run_id AND event = 'patch_task_instance'
+WHERE dag_id = :dag_id AND run_id = :run_id
+  AND (task_id IN :tasks AND event = 'patch_task_instance'
+       OR task_id IS NULL AND event = 'patch_dag_run')
 GROUP BY task_id
 """
 OPERATIONS = """
@@ -139,13 +141,15 @@ def logged_keys(
 
 
 def last_marked(snapshot: Snapshot, run: Run, tasks: Collection[str]) -> dict[str, datetime]:
-    """When someone last set a task's state by hand, which logs no event of the row itself."""
+    """When someone last set a task's or the run's state, which logs no event of the row itself."""
     if not tasks or not snapshot.schema.has_versions:
         return {}
     rows = snapshot.rows(
         LAST_MARKED, dag_id=run.ref.dag_id, run_id=run.ref.run_id, tasks=list(tasks)
     )
-    return {task_id: as_utc(at) for task_id, at in rows}
+    marked = {task_id: as_utc(at) for task_id, at in rows}
+    times = {task: list(filter(None, (marked.get(task), marked.get(None)))) for task in tasks}
+    return {task: max(each) for task, each in times.items() if each}
 
 
 def operations(snapshot: Snapshot, names: Collection[str], since: datetime) -> list[Operation]:

@@ -5,10 +5,10 @@ from datetime import datetime
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ti_watchdog.metadb.packed import FIELD, checksum, pack, records, text_or_empty, whole
+from ti_watchdog.metadb.packed import FIELD, as_text, checksum, pack, records, text_or_empty, whole
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import as_utc
-from ti_watchdog.vanished.model import IN_FLIGHT, NO_STATE, Key, RunRef
+from ti_watchdog.vanished.model import NO_STATE, Key, RunRef
 
 ROWS_OF_RUNS = """
 SELECT dr.id, COUNT(*), {packed}, {fingerprint}, MAX(ti.updated_at), {versions}
@@ -16,12 +16,6 @@ FROM dag_run dr
 {join} task_instance ti {index} ON ti.dag_id = dr.dag_id AND ti.run_id = dr.run_id {regions}
 WHERE dr.id IN :ids AND {live}
 GROUP BY dr.id
-"""
-ROWS_IN_FLIGHT = """
-SELECT ti.dag_id, ti.run_id, COUNT(*), {packed}
-FROM task_instance ti {index} {regions}
-WHERE ti.state IN :states AND {live}
-GROUP BY ti.dag_id, ti.run_id
 """
 ARCHIVED_TRIES = """
 SELECT COUNT(*), {packed} FROM task_instance ti {regions}
@@ -56,7 +50,7 @@ class ArchivedTry(NamedTuple):
 def fingerprint_of_rows(snapshot: Snapshot) -> str:
     """SQL for `count:checksum`, over the primary key. In Airflow 3 that changes with each try."""
     has_id = snapshot.schema.has("task_instance", "id")
-    identity = "ti.id || ''" if has_id else "ti.task_id || ':' || ti.map_index"
+    identity = as_text(snapshot, "ti.id") if has_id else "ti.task_id || ':' || ti.map_index"
     return f"COUNT(*) || ':' || {checksum(snapshot, identity)}"
 
 
@@ -64,7 +58,7 @@ def read_rows(snapshot: Snapshot, ids: Collection[int], detail: Detail) -> dict[
     """By `dag_run.id`, for every id that was asked for."""
     schema = snapshot.schema
     sql = ROWS_OF_RUNS.format(
-        packed=pack(snapshot, *_fields(snapshot, detail)),
+        packed=pack(snapshot, *row_fields(snapshot, detail)),
         fingerprint="''" if detail is Detail.KEYS else fingerprint_of_rows(snapshot),
         versions=_distinct_versions(snapshot),
         join=snapshot.join_in_order,
@@ -79,21 +73,6 @@ def read_rows(snapshot: Snapshot, ids: Collection[int], detail: Detail) -> dict[
     return found
 
 
-def rows_in_flight(snapshot: Snapshot) -> dict[tuple[str, str], str]:
-    """By DAG and run id."""
-    schema = snapshot.schema
-    sql = ROWS_IN_FLIGHT.format(
-        packed=pack(snapshot, *_fields(snapshot, Detail.STATES)),
-        index=schema.using("ti_current_state" if schema.has_regions else "ti_state"),
-        regions=schema.region_join,
-        live=schema.live(),
-    )
-    return {
-        (dag_id, run_id): whole(packed, count)
-        for dag_id, run_id, count, packed in snapshot.rows(sql, states=list(IN_FLIGHT))
-    }
-
-
 def archived_tries(
     snapshot: Snapshot, run: RunRef, tasks: Collection[str]
 ) -> dict[Key, list[ArchivedTry]]:
@@ -102,7 +81,7 @@ def archived_tries(
         return {}
     fields = _id_tail(snapshot), *map(text_or_empty, ("ti.archived_reason", "ti.updated_at"))
     sql = ARCHIVED_TRIES.format(
-        packed=pack(snapshot, *fields, *_fields(snapshot, Detail.KEYS)),
+        packed=pack(snapshot, *fields, *row_fields(snapshot, Detail.KEYS)),
         regions=snapshot.schema.region_join,
     )
     count, packed = snapshot.rows(sql, dag_id=run.dag_id, run_id=run.run_id, tasks=list(tasks))[0]
@@ -123,7 +102,7 @@ def tries_in_history(snapshot: Snapshot, run: RunRef, tasks: Collection[str]) ->
     return {Key(task_id, index): last_try for task_id, index, last_try in rows}
 
 
-def _fields(snapshot: Snapshot, detail: Detail) -> list[str]:
+def row_fields(snapshot: Snapshot, detail: Detail) -> list[str]:
     fields = []
     if detail is not Detail.KEYS:
         fields += [
@@ -140,7 +119,11 @@ def _fields(snapshot: Snapshot, detail: Detail) -> list[str]:
 def _id_tail(snapshot: Snapshot) -> str:
     if not snapshot.schema.has("task_instance", "id"):
         return "''"
-    return "substr(ti.id, -8)" if snapshot.dialect == "sqlite" else "RIGHT(ti.id || '', 8)"
+    return (
+        "substr(ti.id, -8)"
+        if snapshot.dialect == "sqlite"
+        else f"RIGHT({as_text(snapshot, 'ti.id')}, 8)"
+    )
 
 
 def _distinct_versions(snapshot: Snapshot) -> str:

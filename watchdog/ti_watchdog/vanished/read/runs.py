@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from ti_watchdog.metadb.packed import FIELD, pack, records, text_or_empty, whole
 from ti_watchdog.metadb.schema import Schema
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import as_utc
@@ -12,7 +13,7 @@ from ti_watchdog.vanished.read.rows import fingerprint_of_rows
 
 # OR rather than IN, because PostgreSQL has one partial index for each state.
 ACTIVE_RUNS = """
-SELECT id, dag_id, run_id FROM dag_run {index} WHERE state = 'running' OR state = 'queued'
+SELECT COUNT(*), {packed} FROM dag_run {index} WHERE state = 'running' OR state = 'queued'
 """
 RUNS = """
 SELECT id, dag_id, run_id, state, run_type, {logical_date}, start_date, end_date, updated_at,
@@ -24,10 +25,7 @@ FINGERPRINT = """
 SELECT {fingerprint} FROM task_instance ti {index}
 WHERE ti.dag_id = dr.dag_id AND ti.run_id = dr.run_id AND {live}
 """
-PULSES = """
-SELECT id, dag_id, run_id, {incarnation}, state, updated_at, ({fingerprint})
-FROM dag_run dr WHERE id IN :ids
-"""
+PULSES = "SELECT COUNT(*), {packed} FROM dag_run dr WHERE id IN :ids"
 LAST_ID = "SELECT MAX(id) FROM dag_run"
 IDS_AFTER = "SELECT id FROM dag_run WHERE id > :after ORDER BY id LIMIT :most"
 EXISTING_IDS = "SELECT id FROM dag_run WHERE id IN :ids"
@@ -54,7 +52,7 @@ class Pulse(NamedTuple):
     incarnation: str
     """Tells a run from a deleted one with the same id, which only SQLite hands out again."""
     state: str | None
-    updated_at: datetime | None
+    updated_at: str | None
     fingerprint: str
 
 
@@ -66,9 +64,11 @@ def required_tables(schema: Schema) -> list[str]:
     return [*tables, "task_instance_history"] if schema.has_versions else tables
 
 
-def active_runs(snapshot: Snapshot) -> list[RunRef]:
-    sql = ACTIVE_RUNS.format(index=snapshot.schema.using("idx_dag_run_running_dags"))
-    return [RunRef(*row) for row in snapshot.rows(sql)]
+def active_runs(snapshot: Snapshot) -> list[int]:
+    index = snapshot.schema.using("idx_dag_run_running_dags")
+    sql = ACTIVE_RUNS.format(packed=pack(snapshot, "id || ''"), index=index)
+    count, packed = snapshot.rows(sql)[0]
+    return list(map(int, records(whole(packed, count))))
 
 
 def read_runs(snapshot: Snapshot, ids: Collection[int]) -> list[Run]:
@@ -102,10 +102,15 @@ def read_pulses(snapshot: Snapshot, ids: Collection[int]) -> list[Pulse]:
     )
     created_at = schema.column_or_null("dag_run", "created_at")
     incarnation = f"COALESCE({created_at}, queued_at, '')" if snapshot.dialect == "sqlite" else "''"
-    rows = snapshot.rows(
-        PULSES.format(incarnation=incarnation, fingerprint=fingerprint), ids=list(ids)
-    )
-    return [Pulse(RunRef(*row[:3]), row[3], row[4], as_utc(row[5]), row[6]) for row in rows]
+    nullable = map(text_or_empty, ("state", "updated_at"))
+    fields = "id", incarnation, *nullable, f"({fingerprint})", "dag_id", "run_id"
+    count, packed = snapshot.rows(PULSES.format(packed=pack(snapshot, *fields)), ids=list(ids))[0]
+    pulses = []
+    for record in records(whole(packed, count)):
+        run, incarnation, state, updated, fingerprint, dag_id, run_id = record.split(FIELD, 6)
+        ref = RunRef(int(run), dag_id, run_id)
+        pulses.append(Pulse(ref, incarnation, state or None, updated or None, fingerprint))
+    return pulses
 
 
 def last_id(snapshot: Snapshot) -> int:
@@ -120,14 +125,12 @@ def existing_ids(snapshot: Snapshot, ids: Collection[int]) -> set[int]:
     return {run for (run,) in snapshot.rows(EXISTING_IDS, ids=list(ids))} if ids else set()
 
 
-def ids_by_name(
-    snapshot: Snapshot, names: Collection[tuple[str, str]]
-) -> dict[tuple[str, str], int]:
+def ids_by_name(snapshot: Snapshot, names: Collection[tuple[str, str]]) -> list[int]:
     if not names:
-        return {}
+        return []
     dag_ids, run_ids = (sorted(set(column)) for column in zip(*names, strict=True))
     rows = snapshot.rows(IDS_BY_NAME, dag_ids=dag_ids, run_ids=run_ids)
-    return {(dag_id, run_id): run for run, dag_id, run_id in rows if (dag_id, run_id) in names}
+    return [run for run, dag_id, run_id in rows if (dag_id, run_id) in names]
 
 
 def runs_in_window(
