@@ -50,8 +50,13 @@ def measure_polls(history, label):
         watch = Watch(airflow.database.reader_url, Path(directory))
         deadlocks = DeadlockCheck(watch.database, watch.settings)
 
+        alone = []
+
         def poll():
-            watch.poll("vanished", "triggers")
+            started = time.perf_counter()
+            watch.poll("vanished")
+            alone.append(time.perf_counter() - started)
+            watch.poll("triggers")
             for findings in deadlocks.poll(watch.store):
                 watch.store.commit("deadlocks", findings)
 
@@ -66,7 +71,9 @@ def measure_polls(history, label):
     poll_cost, baseline = (
         Cost(*map(median, zip(*costs, strict=True))) for costs in (polls, baselines)
     )
-    print(f"{label}\n  poll: {poll_cost} (the first: {first})\n  baseline: {baseline}", flush=True)
+    print(f"{label}\n  poll: {poll_cost} (the first: {first})")
+    print(f"  of that, the check for lost rows: {median(alone) * 1000:,.1f} ms")
+    print(f"  baseline: {baseline}", flush=True)
     return poll_cost, baseline
 
 
@@ -116,7 +123,9 @@ def measure_memory(history, polls):
         peak = megabytes(daemon.process.pid, "VmHWM")
     tenth = max(len(sizes) // 10, 1)
     early, late = median(sizes[tenth : 2 * tenth]), median(sizes[-tenth:])
-    return f"peak {peak:.0f} MB; {early:.1f} MB early, {late:.1f} MB after {polls:,} polls", peak
+    measured = f"peak {peak:.0f} MB; {early:.1f} MB early, {late:.1f} MB after {polls:,} polls"
+    print(f"  memory: {measured}", flush=True)
+    return measured, peak
 
 
 def measure_latency(history, losses=10):
@@ -141,8 +150,9 @@ def report(figure, goal, measured, is_met):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--polls", type=int, default=10_000, help="for each memory figure")
-    polls = parser.parse_args().polls
+    parser.add_argument("--polls", type=int, default=10_000, help="at 20,000 active rows")
+    parser.add_argument("--busy-polls", type=int, default=10_000, help="at 200,000 active rows")
+    options = parser.parse_args()
     with start_server("mysql-8.0", SERVER_OPTIONS) as server:
         history = History(server.create_database("3.3.1"))
         print(f"MySQL {history.airflow.sql('SELECT VERSION()')[0][0]}, {os.cpu_count()} cores")
@@ -152,10 +162,10 @@ def main():
         history.add_runs(900_000, "success", days_old=30)
         large, baseline = measure_polls(history, "1,000,000 rows of history, 20,000 active")
         audit_seconds, audit_peak = measure_audit(history)
-        memory, peak = measure_memory(history, polls)
+        memory, peak = measure_memory(history, options.polls)
         history.add_runs(180_000, "running")
         busy, _ = measure_polls(history, "1,000,000 rows of history, 200,000 active")
-        busy_memory, busy_peak = measure_memory(history, polls)
+        busy_memory, busy_peak = measure_memory(history, options.busy_polls)
         latency_polls, latency_seconds = measure_latency(history)
 
     print("\n| Figure | Goal | Measured | |\n|---|---|---|---|")

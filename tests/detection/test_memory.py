@@ -77,6 +77,19 @@ def test_a_loss_is_found_while_the_count_stays_level(stage, release):
     assert watch.only().cause == "unknown"
 
 
+def test_a_loss_is_found_when_it_undoes_an_expansion_and_no_id_changes(stage):
+    airflow, watch = stage()
+    run = airflow.start_run("mapped", "level")
+    run.produce("make", 2)
+    watch.poll()
+    run.expand("wait", 2)
+    run.set("wait", "running", 0)
+    run.cascade("wait", 1)
+    watch.poll()
+
+    assert watch.lost() == {("level", "wait", 1): "confirmed"}
+
+
 def test_a_row_that_was_never_seen_deferred_is_put_down_to_the_cascade(stage):
     airflow, watch = stage()
     run = airflow.start_run("chain")

@@ -218,11 +218,15 @@ class Model:
         is_traceable = is_seen or is_in_structure or (has_log and key in run.logged)
         if not is_current or not is_traceable:
             return False
+        is_placeholder = key[1] == -1 and (run.dag_id, key[0]) in MAPPED
+        if is_placeholder and not is_seen:
+            self.verify()  # Else it passes for the indexes that it has just replaced.
         how(*key)
         run.lost.add(key)
         self.ever_lost.add((run.id, run.dag_id, run.run_id, *key))
-        self.is_audit_due |= run.state != "running"
-        if key[1] == -1 and (run.dag_id, key[0]) in MAPPED:
+        changes_fingerprint = is_seen or (is_in_structure and (siblings, key[1]) != (1, 1))
+        self.is_audit_due |= run.state != "running" or not changes_fingerprint
+        if is_placeholder:
             self.verify()  # Once its length is known, a placeholder passes for its indexes.
         return True
 

@@ -344,11 +344,10 @@ class Run:
     def clear(self, task, index=-1):
         self._next_try(task, index, None)
         self.airflow.log("post_clear_task_instances", **self.name, execution_date=self.logical_date)
+        self.tables.update("dag_run", {"id": self.id}, state=self.state, clear_number=1)
         if self.state not in ("queued", "running"):
             now = self.airflow.now()
-            self._update_run(
-                "running", queued_at=now, start_date=now, end_date=None, clear_number=1
-            )
+            self._update_run("running", queued_at=now, start_date=now, end_date=None)
 
     @committed
     def supersede(self, task, index=-1):

@@ -91,6 +91,7 @@ class Run:
     """Its creation, or where Airflow does not keep that, its latest queueing or start."""
     born_after: datetime | None
     """No later than its creation, even if a clear has moved `born_at`."""
+    was_cleared: bool
     version: str | None
     """The DAG version that it was created with; in Airflow 2, the DAG's hash."""
 

@@ -23,7 +23,12 @@ from ti_watchdog.vanished import watched as memory
 from ti_watchdog.vanished.bookmarks import Bookmarks, sign_of_rewind
 from ti_watchdog.vanished.casework import Casework, close_deleted_run
 from ti_watchdog.vanished.detect.case import Case
-from ti_watchdog.vanished.detect.memory import compare, has_gone_back, is_only_retries
+from ti_watchdog.vanished.detect.memory import (
+    compare,
+    has_gone_back,
+    is_only_retries,
+    may_have_expanded,
+)
 from ti_watchdog.vanished.examiner import Examiner
 from ti_watchdog.vanished.metrics import EXPLAINED
 from ti_watchdog.vanished.model import ACTIVE_RUN, pack_rows, unpack_rows
@@ -113,6 +118,7 @@ class Patrol:
         has_same_keys = run.fingerprint == before.fingerprint or is_only_retries(
             before.fingerprint, run.fingerprint, self._route.new_ids.get(name, ())
         )
+        has_same_keys &= not may_have_expanded(before.in_flight, in_flight)
         has_ended = before.state in ACTIVE_RUN and run.state not in ACTIVE_RUN
         is_referred = run.ref.id in self._route.referred and not run.is_followed
         has_moved_on = run.is_followed and run.state != before.state

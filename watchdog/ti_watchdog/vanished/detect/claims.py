@@ -1,9 +1,9 @@
-"""What a witness says about a row."""
+"""What a witness says about a row, and what can be said against it."""
 
 from typing import NamedTuple
 
 from ti_watchdog.vanished.model import Key
-from ti_watchdog.vanished.terms import Witness
+from ti_watchdog.vanished.terms import Removal, Witness
 
 
 class Claim(NamedTuple):
@@ -14,3 +14,16 @@ class Claim(NamedTuple):
 
 
 Claims = dict[Key, list[Claim]]
+
+
+class Doubt(NamedTuple):
+    """An ordinary removal can be neither shown nor ruled out."""
+
+    reason: str
+
+
+class Unjudged(NamedTuple):
+    reason: str
+
+
+Excuse = Removal | Doubt | Unjudged | None

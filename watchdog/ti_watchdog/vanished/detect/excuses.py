@@ -1,10 +1,11 @@
 """Airflow's deliberate deletes: does one of them account for this row?"""
 
 from datetime import datetime, timedelta
-from typing import NamedTuple
 
 from ti_watchdog.vanished.detect.case import Case
-from ti_watchdog.vanished.model import NO_STATE, UNMAPPED, Key
+from ti_watchdog.vanished.detect.claims import Doubt, Excuse
+from ti_watchdog.vanished.detect.db_clean import db_clean_excuse
+from ti_watchdog.vanished.model import UNMAPPED, Key
 from ti_watchdog.vanished.read.log import Operation
 from ti_watchdog.vanished.read.traces import DAG_DELETES, UI_ROW_DELETES, UI_RUN_DELETE
 from ti_watchdog.vanished.terms import Removal
@@ -14,32 +15,12 @@ REQUEST_LEAD = timedelta(seconds=30)
 SAME_REQUEST = timedelta(seconds=2)
 # A delete that names no row is taken for this one's only if we saw the row this recently.
 RECENT_SIGHTING = timedelta(minutes=2)
-# `db clean` commits a run's rows before the run itself.
-CLEAN_UP_DURATION = timedelta(minutes=15)
-OLD_RUN = timedelta(days=1)
-STARTS_EARLY = ("always", "one_success", "one_failed", "one_done")
-
-
-class Doubt(NamedTuple):
-    """An ordinary removal can be neither shown nor ruled out."""
-
-    reason: str
-
-
-class Unjudged(NamedTuple):
-    reason: str
-
-
-Excuse = Removal | Doubt | Unjudged | None
 
 UNNAMED_DELETE = Doubt("Someone deleted task instances in the UI; the log does not say which.")
-MAYBE_CLEANED = Doubt("A clean-up ran after the run ended, and may have reached this row.")
-CLEANING = Doubt("A clean-up has just begun, and may be about to delete this old run.")
-AGED_OUT = Unjudged("rows are missing, and it is older than the oldest entry of the log")
 
 
 def find_excuse(case: Case, key: Key) -> Excuse:
-    excuses = [_superseded(case, key), _no_longer_mapped(case, key), _db_clean(case, key)]
+    excuses = [_superseded(case, key), _no_longer_mapped(case, key), db_clean_excuse(case, key)]
     if case.is_airflow_2:
         excuses += [_task_removed(case, key), _subdag_deleted(case, key), _ui_delete(case, key)]
     found = [excuse for excuse in excuses if excuse]
@@ -120,88 +101,3 @@ def _deletes_since(case: Case, key: Key) -> list[Operation]:
 
 def _seen_at(case: Case, key: Key) -> datetime | None:
     return case.recollection.seen_at if case.recollection and case.remembered(key) else None
-
-
-def _db_clean(case: Case, key: Key) -> Excuse:
-    """It deletes every row that started before its cut-off, which is not readable."""
-    ended_at = case.run.ended_at
-    if ended_at is None:
-        is_cleaning = any(
-            case.now - at < CLEAN_UP_DURATION and at - case.born_at > OLD_RUN
-            for at in case.traces.clean_ups
-        )
-        is_spared = not is_cleaning or case.lost_trigger(key) or _earlier_row_survives(case, key)
-        return None if is_spared else CLEANING
-    is_logged = any(at > ended_at for at in case.traces.clean_ups)
-    if not (is_logged or _has_aged_out(case, ended_at)) or _earlier_row_survives(case, key):
-        return None
-    if not is_logged:
-        return MAYBE_CLEANED if case.remembered(key) else AGED_OUT
-    if case.ended_deferred(key) and not _was_marked_since(case, key):
-        return None if _child_never_ran(case, key) else MAYBE_CLEANED
-    return Removal.DB_CLEAN if _started_before_survivors(case, key) else MAYBE_CLEANED
-
-
-def _was_marked_since(case: Case, key: Key) -> bool:
-    return case.marked_at.get(key.task_id, case.born_at) > case.events_of(key)[-1].at
-
-
-def _has_aged_out(case: Case, ended_at: datetime) -> bool:
-    """The log would show no clean-up even if there was one."""
-    if case.traces.first_log_entry is None:
-        return not case.rows and case.now - ended_at > OLD_RUN
-    return _is_log_pruned(case, ended_at)
-
-
-def _is_log_pruned(case: Case, moment: datetime) -> bool:
-    first = case.traces.first_log_entry
-    return first is not None and first.id > 1 and first.at is not None and first.at > moment
-
-
-def _earlier_row_survives(case: Case, key: Key) -> bool:
-    task = case.task(key.task_id)
-    has_one_graph = len(case.structure.versions) == 1 and not key.iteration
-    if task and has_one_graph and task.trigger_rule not in STARTS_EARLY:
-        for parent in filter(None, map(case.rows.get, _rows_of(task.upstream))):
-            # A parent starts after its child if it runs again, or if the child was forced.
-            is_forced = any(e.at < (parent.start_date or case.now) for e in case.events_of(key))
-            if parent.try_number <= 1 and not is_forced:
-                return True
-    started_after = case.born_after
-    # In a pruned log the first `running` that is left may be a resumption.
-    if (start := _logged_start(case, key)) and not _is_log_pruned(case, case.born_after):
-        started_after = start
-    survivors = (case.first_start, case.traces.earlier_runs_started)
-    return any(start and start < started_after for start in survivors)
-
-
-def _started_before_survivors(case: Case, key: Key) -> bool:
-    if case.first_start is None or _is_log_pruned(case, case.born_after):
-        return True
-    if start := _logged_start(case, key):
-        return start <= case.first_start
-    task = case.task(key.task_id)
-    if task is None:
-        return False
-    # Either a child is the oldest survivor, or the clean-up took the children too.
-    children = [case.rows.get(child) for child in _rows_of(task.downstream)]
-    return bool(children) and (
-        not any(children) or any(row and row.start_date == case.first_start for row in children)
-    )
-
-
-def _child_never_ran(case: Case, key: Key) -> bool:
-    task = case.task(key.task_id)
-    children = filter(None, map(case.rows.get, _rows_of(task.downstream if task else ())))
-    return any(child.state == NO_STATE for child in children)
-
-
-def _logged_start(case: Case, key: Key) -> datetime | None:
-    events = case.events_of(key)
-    last_try = [event for event in events if event.try_number == events[-1].try_number]
-    return last_try[0].at if last_try and last_try[0].name == "running" else None
-
-
-def _rows_of(task_ids: tuple[str, ...]) -> list[Key]:
-    """One row stands for a mapped task."""
-    return [Key(task_id, index) for task_id in task_ids for index in (UNMAPPED, 0)]

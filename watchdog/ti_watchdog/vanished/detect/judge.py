@@ -1,13 +1,14 @@
 """Weighs the witnesses against Airflow's deliberate deletes."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from ti_watchdog.incident import Confidence
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.detect.cause import find_cause
-from ti_watchdog.vanished.detect.claims import Claim, Claims
-from ti_watchdog.vanished.detect.excuses import Doubt, Unjudged, find_excuse
+from ti_watchdog.vanished.detect.claims import Claim, Claims, Doubt, Unjudged
+from ti_watchdog.vanished.detect.excuses import find_excuse
 from ti_watchdog.vanished.detect.memory import was_made_anew
 from ti_watchdog.vanished.model import UNMAPPED, Indexes, Key, indexes_of
 from ti_watchdog.vanished.terms import Cause, Removal, Witness
@@ -70,13 +71,14 @@ def _gather_claims(case: Case, reported: Collection[Key]) -> Claims:
     loops = {key.task_id for key in case.rows if key.iteration}
     loops |= {key.task_id for key in case.expectation.claims if key.iteration}
     claims: Claims = {}
-    for keys, claim in (
-        (case.difference.gone, SEEN),
-        ((k for k in _logged(case) if k.task_id not in loops and lacks_row(k, indexes)), LOGGED),
-        ((k for k in case.archived or () if lacks_row(k, indexes)), ARCHIVED),
-    ):
-        for key in keys:
-            claims.setdefault(key, []).append(claim)
+    logged = {key: each[-1].at for key, each in case.events.items() if key.task_id not in loops}
+    archived = {key: each[-1].archived_at for key, each in (case.archived or {}).items()}
+    for key in case.difference.gone:
+        claims[key] = [SEEN]
+    for traces, claim in ((logged, LOGGED), (archived, ARCHIVED)):
+        for key, trace_at in traces.items():
+            if lacks_row(key, indexes) and not _is_outdated(case, key, trace_at):
+                claims.setdefault(key, []).append(claim)
     witnessed = indexes_of((*claims, *reported))
     for key, structural in case.expectation.claims.items():
         claims.setdefault(key, []).extend(structural)
@@ -88,14 +90,12 @@ def _gather_claims(case: Case, reported: Collection[Key]) -> Claims:
     return claims
 
 
-def _logged(case: Case) -> Iterator[Key]:
-    """Leaves out indexes that had given way to a new placeholder by the time we saw the task."""
-    for key, events in case.events.items():
-        was_placeholder = not case.remembered(key) and case.remembered(Key(key.task_id))
-        if not (
-            was_placeholder and case.recollection and events[-1].at < case.recollection.keys_read_at
-        ):
-            yield key
+def _is_outdated(case: Case, key: Key, trace_at: datetime | None) -> bool:
+    """Whether the index had given way to a new placeholder by the time we saw the task."""
+    if not case.recollection or case.remembered(key) or not trace_at:
+        return False
+    was_placeholder = case.remembered(key._replace(map_index=UNMAPPED)) is not None
+    return was_placeholder and trace_at < case.recollection.keys_read_at
 
 
 def _indexes_it_had(claimed: set[int], witnessed: set[int], reported: set[int]) -> set[int]:

@@ -1,16 +1,20 @@
 """The memory witness: the row was there, and now it is not."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from zlib import crc32
 
+from ti_watchdog.metadb.packed import FIELD, RECORD
 from ti_watchdog.vanished.model import NO_STATE, UNMAPPED, Key, Row, Rows, indexes_of, unpack_rows
 from ti_watchdog.vanished.read.in_flight import NewId
 from ti_watchdog.vanished.read.rows import ArchivedTry
 
 # A retry or a clear gives the row a new id and one of these states, and keeps its try number.
 BETWEEN_TRIES = (NO_STATE, "up_for_retry", "restarting")
+# The end of a packed row: index 0, the iteration and the task
+FIRST_INDEX = re.compile(f"{FIELD}0{FIELD}(\\d+{FIELD}[^{FIELD}{RECORD}]+)(?:{RECORD}|$)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +91,13 @@ def is_only_retries(before: str, now: str, new_ids: Sequence[NewId]) -> bool:
     return now == f"{count}:{int(checksum) + change}" and not any(
         compare(unpack_rows(each.old_record), unpack_rows(each.record)).needs_inspection
         for each in new_ids
+    )
+
+
+def may_have_expanded(in_flight_before: str, in_flight_now: str) -> bool:
+    """Index 0 keeps its placeholder's id, so with the others lost no fingerprint changes."""
+    return in_flight_now != in_flight_before and not set(FIRST_INDEX.findall(in_flight_now)) <= set(
+        FIRST_INDEX.findall(in_flight_before)
     )
 
 

@@ -88,9 +88,8 @@ def _run(row: Sequence[Any]) -> Run:
     born = min(filter(None, (created, queued, start)), default=None)
     is_first_birth = created or clear_number == 0
     born_after = born if is_first_birth else min(filter(None, (born, logical)), default=None)
-    return Run(
-        RunRef(*row[:3]), row[3], row[4], logical, start, end, updated, born, born_after, version
-    )
+    dates = logical, start, end, updated, born, born_after
+    return Run(RunRef(*row[:3]), row[3], row[4], *dates, bool(clear_number), version)
 
 
 def read_pulses(snapshot: Snapshot, ids: Collection[int]) -> list[Pulse]:

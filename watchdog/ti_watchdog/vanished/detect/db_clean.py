@@ -1,0 +1,108 @@
+"""Whether `airflow db clean` accounts for a missing row."""
+
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+
+from ti_watchdog.vanished.detect.case import Case
+from ti_watchdog.vanished.detect.claims import Doubt, Excuse, Unjudged
+from ti_watchdog.vanished.model import NO_STATE, UNMAPPED, Key
+from ti_watchdog.vanished.terms import Removal
+
+# `db clean` commits a run's rows before the run itself.
+CLEAN_UP_DURATION = timedelta(minutes=15)
+OLD_RUN = timedelta(days=1)
+STARTS_EARLY = ("always", "one_success", "one_failed", "one_done")
+
+MAYBE_CLEANED = Doubt("A clean-up ran after the run ended, and may have reached this row.")
+CLEANING = Doubt("A clean-up has just begun, and may be about to delete this old run.")
+AGED_OUT = Unjudged("rows are missing, and it is older than the oldest entry of the log")
+
+
+def db_clean_excuse(case: Case, key: Key) -> Excuse:
+    """It deletes every row that started before its cut-off, which is not readable."""
+    ended_at = case.run.ended_at
+    if ended_at is None:
+        is_cleaning = any(
+            case.now - at < CLEAN_UP_DURATION and at - case.born_at > OLD_RUN
+            for at in case.traces.clean_ups
+        )
+        is_spared = not is_cleaning or case.lost_trigger(key) or _earlier_row_survives(case, key)
+        return None if is_spared else CLEANING
+    is_logged = any(at > ended_at for at in case.traces.clean_ups)
+    if not (is_logged or _has_aged_out(case, ended_at)) or _earlier_row_survives(case, key):
+        return None
+    if not is_logged:
+        return MAYBE_CLEANED if case.remembered(key) else AGED_OUT
+    if case.ended_deferred(key) and not _was_marked_since(case, key):
+        return None if _child_never_ran(case, key) else MAYBE_CLEANED
+    return Removal.DB_CLEAN if _started_before_survivors(case, key) else MAYBE_CLEANED
+
+
+def _was_marked_since(case: Case, key: Key) -> bool:
+    return case.marked_at.get(key.task_id, case.born_at) > case.events_of(key)[-1].at
+
+
+def _has_aged_out(case: Case, ended_at: datetime) -> bool:
+    """The log would show no clean-up even if there was one."""
+    if case.traces.first_log_entry is None:
+        return not case.rows and case.now - ended_at > OLD_RUN
+    return _is_log_pruned(case, ended_at)
+
+
+def _is_log_pruned(case: Case, moment: datetime) -> bool:
+    first = case.traces.first_log_entry
+    return first is not None and first.id > 1 and first.at is not None and first.at > moment
+
+
+def _earlier_row_survives(case: Case, key: Key) -> bool:
+    if _earlier_parent_survives(case, key):
+        return True
+    started_after = case.born_after
+    # In a pruned log the first `running` that is left may be a resumption.
+    if (start := _logged_start(case, key)) and not _is_log_pruned(case, case.born_after):
+        started_after = start
+    survivors = (case.first_start, case.traces.earlier_runs_started)
+    return any(start and start < started_after for start in survivors)
+
+
+def _earlier_parent_survives(case: Case, key: Key) -> bool:
+    """A parent starts before its child, unless it ran again, was made anew, or was passed over."""
+    task = case.task(key.task_id)
+    is_in_order = len(case.structure.versions) == 1 and not (key.iteration or case.run.was_cleared)
+    if not task or not is_in_order or task.trigger_rule in STARTS_EARLY:
+        return False
+    first_event = min((event.at for event in case.events_of(key)), default=case.now)
+    parents = filter(None, map(case.rows.get, _rows_of(task.upstream)))
+    return any(p.try_number <= 1 and (p.start_date or case.now) <= first_event for p in parents)
+
+
+def _started_before_survivors(case: Case, key: Key) -> bool:
+    if case.first_start is None or _is_log_pruned(case, case.born_after):
+        return True
+    if start := _logged_start(case, key):
+        return start <= case.first_start
+    task = case.task(key.task_id)
+    if task is None:
+        return False
+    # Either a child is the oldest survivor, or the clean-up took the children too.
+    children = [case.rows.get(child) for child in _rows_of(task.downstream)]
+    return bool(children) and (
+        not any(children) or any(row and row.start_date == case.first_start for row in children)
+    )
+
+
+def _child_never_ran(case: Case, key: Key) -> bool:
+    task = case.task(key.task_id)
+    children = filter(None, map(case.rows.get, _rows_of(task.downstream if task else ())))
+    return any(child.state == NO_STATE for child in children)
+
+
+def _logged_start(case: Case, key: Key) -> datetime | None:
+    events = case.events_of(key)
+    last_try = [event for event in events if event.try_number == events[-1].try_number]
+    return last_try[0].at if last_try and last_try[0].name == "running" else None
+
+
+def _rows_of(task_ids: Iterable[str]) -> list[Key]:
+    """One row stands for a mapped task."""
+    return [Key(task_id, index) for task_id in task_ids for index in (UNMAPPED, 0)]
