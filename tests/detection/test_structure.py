@@ -246,6 +246,9 @@ def test_the_daemon_audits_its_window_and_no_further(stage):
 
     assert watch.lost() == {("recent", "publish", -1): "confirmed"}
     assert watch.only().evidence["witnesses"] == ["structure", "residue"]
+    assert "last_audit_timestamp_seconds" not in watch.readings
+    watch.poll("audit")
+    assert "last_audit_timestamp_seconds" in watch.readings
 
 
 def start_loop(airflow, passes):

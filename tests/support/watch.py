@@ -1,7 +1,5 @@
 """The real checks and a real store, polled by hand so that a test never waits."""
 
-from queue import SimpleQueue
-
 from ti_watchdog.config.settings import Settings
 from ti_watchdog.incident import Incident, Kind
 from ti_watchdog.metadb.database import MetadataDatabase
@@ -11,6 +9,7 @@ from ti_watchdog.vanished.audit import audit
 from ti_watchdog.vanished.audit_check import AuditCheck
 from ti_watchdog.vanished.check import VanishedCheck
 from ti_watchdog.vanished.examiner import Examiner
+from ti_watchdog.vanished.referrals import Referrals
 
 
 class Watch:
@@ -25,7 +24,7 @@ class Watch:
         self.restart()
 
     def restart(self):
-        examiner, referrals = Examiner(self.settings), SimpleQueue()
+        examiner, referrals = Examiner(self.settings), Referrals()
         self._checks = {
             "vanished": VanishedCheck(self.database, self.settings, examiner, referrals),
             "audit": AuditCheck(self.database, self.settings, examiner, referrals),

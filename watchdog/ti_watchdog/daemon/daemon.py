@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable
 from datetime import UTC
-from queue import SimpleQueue
 
 from apscheduler.executors.pool import ThreadPoolExecutor
 from apscheduler.schedulers.background import BackgroundScheduler
@@ -29,6 +28,7 @@ from ti_watchdog.triggers.check import TriggerCheck
 from ti_watchdog.vanished.audit_check import AuditCheck
 from ti_watchdog.vanished.check import VanishedCheck
 from ti_watchdog.vanished.examiner import Examiner
+from ti_watchdog.vanished.referrals import Referrals
 from ti_watchdog.web.server import WebServer
 
 RETENTION_SECONDS = 60
@@ -111,7 +111,7 @@ class Daemon:
 
     def _build_runners(self) -> list[CheckRunner]:
         settings = self._settings
-        examiner, referrals = Examiner(settings), SimpleQueue[int]()
+        examiner, referrals = Examiner(settings), Referrals()
         checks: dict[str, tuple[bool, Callable[[MetadataDatabase], Check]]] = {
             "vanished": (
                 settings.vanished.enabled,

@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
-from queue import SimpleQueue
 
 from ti_watchdog.checks import Findings
 from ti_watchdog.config.settings import Settings
@@ -14,6 +13,7 @@ from ti_watchdog.vanished.audit import Step, audit
 from ti_watchdog.vanished.examiner import Examiner
 from ti_watchdog.vanished.metrics import EXPLAINED, LAST_AUDIT, UNJUDGED
 from ti_watchdog.vanished.read.runs import required_tables
+from ti_watchdog.vanished.referrals import Referrals
 from ti_watchdog.vanished.terms import Removal
 
 CHECK_NAME = "audit"
@@ -28,7 +28,7 @@ class AuditCheck:
         database: MetadataDatabase,
         settings: Settings,
         examiner: Examiner,
-        referrals: SimpleQueue[int],
+        referrals: Referrals,
     ) -> None:
         self._database = database
         self._settings = settings
@@ -36,12 +36,14 @@ class AuditCheck:
         self._referrals = referrals
         self._steps: Iterator[Step] | None = None
         self._due_at = 0.0
+        self._is_unannounced = False
         self._unjudged: Counter[str] = Counter()
         self._last_unjudged: Counter[str] = Counter()
         self._cleaned: dict[str, int] = {}
 
     def poll(self, store: Store) -> Iterator[Findings]:
         """Go on with the audit for a slice of time. An error starts it afresh at the next poll."""
+        yield from self._announcement()
         steps, self._steps = self._steps, None
         if steps is None:
             # Also between audits, so that this check's state is as true as the others'.
@@ -61,13 +63,21 @@ class AuditCheck:
         yield self._conclusion(store)
         self._last_unjudged = self._unjudged
         self._due_at = time.monotonic() + self._settings.vanished.audit_interval.total_seconds()
+        self._is_unannounced = True
+        yield from self._announcement()
+
+    def _announcement(self) -> Iterator[Findings]:
+        """Alerts take a finished audit to mean that its losses show in the metrics."""
+        if self._is_unannounced and self._referrals.is_empty:
+            yield Findings(readings={LAST_AUDIT: {(): utc_now().timestamp()}})
+            self._is_unannounced = False
 
     def _note(self, step: Step) -> None:
         self._unjudged.update(reason for _, reason in step.unjudged)
         if step.judged:
             case, verdict = step.judged
             if verdict.losses:
-                self._referrals.put(case.run.ref.id)
+                self._referrals.add(case.run.ref.id)
             if cleaned := Counter(verdict.explained.values())[Removal.DB_CLEAN]:
                 self._cleaned[case.run.ref.group] = cleaned
 
@@ -77,10 +87,7 @@ class AuditCheck:
         findings.counts[EXPLAINED, (Removal.DB_CLEAN.value,)] = sum(
             max(rows - counted.get(run, 0), 0) for run, rows in self._cleaned.items()
         )
-        findings.readings = {
-            UNJUDGED: {(): self._unjudged.total()},
-            LAST_AUDIT: {(): utc_now().timestamp()},
-        }
+        findings.readings[UNJUDGED] = {(): self._unjudged.total()}
         if self._unjudged and self._unjudged != self._last_unjudged:
             details = {"reasons": dict(self._unjudged), "hint": "ti-watchdog audit names them"}
             findings.events.append(("runs_unjudged", details))

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from queue import SimpleQueue
 
 from ti_watchdog.checks import Findings
 from ti_watchdog.config.settings import Settings
@@ -17,6 +16,7 @@ from ti_watchdog.vanished.model import ACTIVE_RUN
 from ti_watchdog.vanished.patrol import Patrol, RewindError, Route
 from ti_watchdog.vanished.read import runs
 from ti_watchdog.vanished.read.in_flight import InFlightReader
+from ti_watchdog.vanished.referrals import Referrals
 from ti_watchdog.vanished.watched import Watchlist, keep_bookmarks
 
 # Runs with incidents take turns, so that the cost of a poll does not grow with their number.
@@ -32,16 +32,15 @@ class VanishedCheck:
         self,
         database: MetadataDatabase,
         settings: Settings,
-        examiner: Examiner | None = None,
-        referrals: SimpleQueue[int] | None = None,
+        examiner: Examiner,
+        referrals: Referrals,
     ) -> None:
-        """`referrals` brings the ids of runs in which the audit has found a loss."""
         self._database = database
         self._settings = settings
-        self._examiner = examiner or Examiner(settings)
-        self._referrals = referrals or SimpleQueue()
+        self._examiner = examiner
+        self._referrals = referrals
         self._in_flight = InFlightReader()
-        self._referred: set[int] = set()
+        self._failed: set[int] = set()
         self._watchlist: Watchlist | None = None
         self._rewound_at = -float("inf")
 
@@ -68,7 +67,8 @@ class VanishedCheck:
         route = self._plan(watchlist, closing)
         patrol = Patrol(self._database, self._settings, self._examiner, store, watchlist, route)
         yield from patrol.walk()
-        self._referred = (self._referred - route.referred) | patrol.failures.keys()
+        self._referrals.settle(route.referred)
+        self._failed = set(patrol.failures)
         bookmarks = route.bookmarks
         if patrol.failures and watchlist.bookmarks:
             bookmarks = replace(bookmarks, polled_at=watchlist.bookmarks.polled_at)
@@ -98,9 +98,7 @@ class VanishedCheck:
             live = {run.ref[1:]: run.ref.id for run in watchlist.runs.values() if run.is_live}
             others = runs.ids_by_name(snapshot, (named | in_flight.keys()) - live.keys())
             closing.readings |= exposure_readings(snapshot, self._settings.airflow)
-        while not self._referrals.empty():
-            self._referred.add(self._referrals.get())
-        referred = set(sorted(self._referred, reverse=True)[:MOST_REFERRED])
+        referred = self._referrals.newest(MOST_REFERRED) | self._failed
         closely = watchlist.next_in_turn(
             "closely",
             MOST_FOLLOWED_CLOSELY,
