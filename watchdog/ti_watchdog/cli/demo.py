@@ -82,7 +82,7 @@ def _run(
         workload.advance()
         return time.monotonic() < deadline
 
-    serve(daemon, keep_going, airflow.close)
+    serve(daemon, keep_going, lambda: shutil.rmtree(directory, ignore_errors=True))
 
 
 def _daemon(flags: dict[str, object], listen: str | None, write_line: WriteLine) -> Daemon:

@@ -34,7 +34,7 @@ from ti_watchdog.web.server import WebServer
 RETENTION_SECONDS = 60
 CLOCK_STEP_SECONDS = 1
 # Together well under the 5 s in which a SIGTERM must end the process.
-CHECK_STOP_SECONDS = 1.5
+CHECK_STOP_SECONDS = 1.0
 SINK_STOP_SECONDS = 1.0
 LOG_STOP_SECONDS = 0.5
 
@@ -89,8 +89,8 @@ class Daemon:
                 job.modify(next_run_time=utc_now())
         self._clock_offset = offset
 
-    def stop(self) -> bool:
-        """False if a thread is still stuck on a socket, and would keep Python from exiting."""
+    def stop(self) -> None:
+        """Waits only briefly: a thread can be stuck on a socket."""
         self._scheduler.shutdown(wait=False)
         for runner in self._runners:
             runner.stop()
@@ -107,7 +107,6 @@ class Daemon:
             self.state.close()
         self.log.info("stopped")
         self._writer.drain(LOG_STOP_SECONDS)
-        return all(ended)
 
     def _build_runners(self) -> list[CheckRunner]:
         settings = self._settings

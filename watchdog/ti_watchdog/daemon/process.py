@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from typing import NoReturn
 
 from ti_watchdog.daemon.daemon import Daemon
 
@@ -14,7 +15,7 @@ def serve(
     daemon: Daemon,
     keep_going: Callable[[], bool] = lambda: True,
     clean_up: Callable[[], None] = lambda: None,
-) -> None:
+) -> NoReturn:
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _frame: signals.append(number))
@@ -24,8 +25,8 @@ def serve(
             time.sleep(TICK_SECONDS)
             daemon.keep_time()
     finally:
-        all_threads_ended = daemon.stop()
+        daemon.stop()
         clean_up()
-    if not all_threads_ended:
-        # Python would wait for them. The store is transactional, so nothing is left half done.
-        os._exit(0)
+    # Python would wait for a thread that is stuck on a socket, and is slow to take itself apart.
+    # Output is unbuffered and the store is transactional, so nothing is left half done.
+    os._exit(0)

@@ -85,9 +85,6 @@ class PretendAirflow:
             self.execute(DELETE_UNUSED_TRIGGERS)
         self._connection.commit()
 
-    def close(self) -> None:
-        self._connection.close()
-
     def start_run(self, dag: Dag) -> "PretendRun":
         self.execute("INSERT OR IGNORE INTO dag VALUES (:dag_id, 1)", dag_id=dag.dag_id)
         self.execute(
