@@ -251,6 +251,8 @@ def test_a_backfill_over_existing_runs(airflow):
 
 def test_dags_test_and_tasks_test(airflow):
     airflow.set_knob("length", 2)
+    # Or the scheduler would compete with the command for the test run's tasks.
+    airflow.api("PATCH", "dags/expanding", is_paused=True)
     run_ids = []
     for _ in range(2):
         airflow.cli("dags", "test", "expanding", "2024-02-01")
