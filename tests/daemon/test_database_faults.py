@@ -245,7 +245,7 @@ def test_time_zones_differ(airflow_on, start, flavor, option):
     soon = airflow.now() + timedelta(minutes=10)
     ledger.run.defer("wait", 19, soon, triggerer_id=airflow.add_job("TriggererJob"))
     grace = {f"triggers.grace.{cause}": 0 for cause in ("unowned_trigger", "overdue_timeout")}
-    daemon = start(airflow, grace, TZ="PST8PDT")
+    daemon = start(airflow, grace | {"triggers.heartbeat_limit": "10m"}, TZ="PST8PDT")
     daemon.settle("triggers")
     ledger.lose()
 

@@ -15,7 +15,9 @@ from ti_watchdog.vanished.referrals import Referrals
 class Watch:
     def __init__(self, url, directory, **settings):
         database = {"url": url, **settings.pop("database", {})}
-        self.settings = Settings.model_validate({"database": database, **settings})
+        # An audit works for a share of the interval. With a long one, each poll finishes it.
+        settings = {"database": database, "poll": {"interval": "1h"}, **settings}
+        self.settings = Settings.model_validate(settings)
         self.database = MetadataDatabase(self.settings.database)
         directory.mkdir(exist_ok=True)
         self.store = Store(directory, create=True)
