@@ -128,6 +128,10 @@ class History:
         for job in self.jobs:
             self.airflow.heartbeat(job)
 
+    def delete_and_replace(self, run):
+        self._replace(run)
+        self.airflow.sql("DELETE FROM dag_run WHERE id = :id", id=run)
+
     def key(self, run, place):
         return self._name(run) | dict(zip(("task_id", "map_index"), self.keys[place], strict=True))
 

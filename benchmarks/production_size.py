@@ -116,6 +116,7 @@ def measure_memory(history, polls):
         first, sizes = polls_begun(history), []
         while (done := polls_begun(history) - first) < polls:
             history.step()
+            time.sleep(1)  # Leaves the machine to the daemon.
             if done >= len(sizes) * polls / 100:
                 daemon.get("/metrics")
                 sizes.append(megabytes(daemon.process.pid, "VmRSS"))
@@ -124,15 +125,15 @@ def measure_memory(history, polls):
     tenth = max(len(sizes) // 10, 1)
     early, late = median(sizes[tenth : 2 * tenth]), median(sizes[-tenth:])
     measured = f"peak {peak:.0f} MB; {early:.1f} MB early, {late:.1f} MB after {polls:,} polls"
-    print(f"  memory: {measured}", flush=True)
     return measured, peak
 
 
 def measure_latency(history, losses=10):
     """The most polls that began, and the most seconds that passed, before the metric showed one."""
     polls, seconds = [], []
+    victims = list(history.active)[-losses:]
     with running_daemon(history, "5s") as daemon:
-        for count, run in enumerate(list(history.active)[-losses:], 1):
+        for count, run in enumerate(victims, 1):
             history.step()
             time.sleep(history.random.uniform(0, 5))
             trigger = run * 100 + history.active[run].index("deferred")
@@ -141,63 +142,67 @@ def measure_latency(history, losses=10):
             daemon.expect("vanished_task_instances_total", count)
             seconds.append(time.perf_counter() - started)
             polls.append(polls_begun(history) - before)
+    for run in victims:
+        history.delete_and_replace(run)
     return max(polls), max(seconds)
 
 
 def report(figure, goal, measured, is_met):
-    print(f"| {figure} | {goal} | {measured} | {'met' if is_met else 'MISSED'} |")
+    print(f"| {figure} | {goal} | {measured} | {'met' if is_met else 'MISSED'} |", flush=True)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--polls", type=int, default=10_000, help="at 20,000 active rows")
-    parser.add_argument("--busy-polls", type=int, default=10_000, help="at 200,000 active rows")
-    options = parser.parse_args()
-    with start_server("mysql-8.0", SERVER_OPTIONS) as server:
-        history = History(server.create_database("3.3.1"))
-        print(f"MySQL {history.airflow.sql('SELECT VERSION()')[0][0]}, {os.cpu_count()} cores")
-        history.add_runs(100_000, "success", days_old=3)
-        history.add_runs(20_000, "running")
-        small, _ = measure_polls(history, "100,000 rows of history, 20,000 active")
-        history.add_runs(900_000, "success", days_old=30)
-        large, baseline = measure_polls(history, "1,000,000 rows of history, 20,000 active")
-        audit_seconds, audit_peak = measure_audit(history)
-        memory, peak = measure_memory(history, options.polls)
-        history.add_runs(180_000, "running")
-        busy, _ = measure_polls(history, "1,000,000 rows of history, 200,000 active")
-        busy_memory, busy_peak = measure_memory(history, options.busy_polls)
-        latency_polls, latency_seconds = measure_latency(history)
+def new_history(server):
+    history = History(server.create_database("3.3.1"))
+    history.add_runs(100_000, "success", days_old=3)
+    history.add_runs(20_000, "running")
+    return history
 
-    print("\n| Figure | Goal | Measured | |\n|---|---|---|---|")
+
+def time_figures(server):
+    history = new_history(server)
+    small, _ = measure_polls(history, "100,000 rows of history, 20,000 active")
+    history.add_runs(900_000, "success", days_old=30)
+    large, baseline = measure_polls(history, "1,000,000 rows of history, 20,000 active")
+    audit_seconds, audit_peak = measure_audit(history)
+    polls, seconds = measure_latency(history)
+    history.add_runs(180_000, "running")
+    busy, _ = measure_polls(history, "1,000,000 rows of history, 200,000 active")
+
     growth = large.rows / small.rows - 1
-    report(
-        "Rows read a poll, ten times the history",
-        "within 10%",
-        f"{growth:+.1%}",
-        abs(growth) <= 0.1,
-    )
+    report("Rows read, ten times the history", "within 10%", f"{growth:+.1%}", abs(growth) <= 0.1)
     fewer, faster = baseline.rows / large.rows, baseline.seconds / large.seconds
     report("Rows read against the baseline", "25 times fewer", f"{fewer:.1f} times", fewer >= 25)
     report("Poll time against the baseline", "10 times faster", f"{faster:.1f} times", faster >= 10)
     slower = busy.seconds / large.seconds
-    report(
-        "Ten times the active rows",
-        "at most 12 times the time",
-        f"{slower:.1f} times",
-        slower <= 12,
-    )
-    latency = f"{latency_polls} at most, {latency_seconds:.1f} s"
-    report("Loss to metric", "at most two polls", latency, latency_polls <= 2)
-    report("Memory, 20,000 active rows", "100 MB, level", memory, peak <= 100)
-    report("Memory, 200,000 active rows", "200 MB, level", busy_memory, busy_peak <= 200)
+    report("Ten times the active rows", "at most 12 times", f"{slower:.1f} times", slower <= 12)
+    report("Loss to metric", "at most two polls", f"{polls} at most, {seconds:.1f} s", polls <= 2)
     report("Audit's memory", "under 150 MB", f"{audit_peak:.0f} MB", audit_peak < 150)
     ratio = audit_seconds / baseline.seconds
-    report(
-        "Audit's time",
-        "at most 20 times the baseline",
-        f"{audit_seconds:.1f} s, {ratio:.1f} times",
-        ratio <= 20,
-    )
+    measured = f"{audit_seconds:.1f} s, {ratio:.1f} times"
+    report("Audit's time", "at most 20 times the baseline", measured, ratio <= 20)
+
+
+def memory_figures(server, polls, busy_polls):
+    history = new_history(server)
+    measured, peak = measure_memory(history, polls)
+    report("Memory, 20,000 active rows", "100 MB, level", measured, peak <= 100)
+    history.add_runs(180_000, "running")
+    measured, peak = measure_memory(history, busy_polls)
+    report("Memory, 200,000 active rows", "200 MB, level", measured, peak <= 200)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=("time", "memory"))
+    parser.add_argument("--polls", type=int, default=10_000, help="at 20,000 active rows")
+    parser.add_argument("--busy-polls", type=int, default=10_000, help="at 200,000 active rows")
+    options = parser.parse_args()
+    with start_server("mysql-8.0", SERVER_OPTIONS) as server:
+        print(f"{server.flavor}, {os.cpu_count()} cores")
+        if options.only != "memory":
+            time_figures(server)
+        if options.only != "time":
+            memory_figures(server, options.polls, options.busy_polls)
 
 
 if __name__ == "__main__":
