@@ -1,5 +1,6 @@
 """The daemon's hold on its state directory, which it keeps trying to get back after a fault."""
 
+import contextlib
 import fcntl
 import os
 import threading
@@ -52,6 +53,9 @@ class StateDirectory:
     def close(self) -> None:
         with self._opening:
             if self._store:
+                # So that the one file is whole, for whoever copies it. This waits for no reader.
+                with contextlib.suppress(StateError):
+                    self._store.file.query("PRAGMA wal_checkpoint(PASSIVE)")
                 self._store.file.close()
             self._store = None
             self._unlock()
