@@ -9,6 +9,7 @@ from ti_watchdog.deadlocks.lines import LOG_TITLE, STATUS_TITLE
 from ti_watchdog.deadlocks.parser import parse_reports
 from ti_watchdog.deadlocks.report import Report
 from ti_watchdog.metadb.database import MetadataDatabase
+from ti_watchdog.metadb.mysql import quoted_account
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import as_utc, iso
 
@@ -67,11 +68,10 @@ def read_server(snapshot: Snapshot) -> Server:
     verbosity = "0" if snapshot.is_mariadb else "@@log_error_verbosity"
     (row,) = snapshot.rows(FACTS.format(verbosity=verbosity))
     schema, account, connection_id, ignores_case, offset, prints_all, verbosity = row
-    user, _, host = (part.replace("'", "''") for part in account.rpartition("@"))
     return Server(
         now=snapshot.now,
         schema=schema or "",
-        account=f"'{user}'@'{host}'",
+        account=quoted_account(account),
         connection_id=connection_id,
         ignores_case=bool(ignores_case),
         zone=timezone(timedelta(minutes=offset or 0)),

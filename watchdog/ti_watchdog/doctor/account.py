@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ti_watchdog.deadlocks.visibility import Visibility as Finding
 from ti_watchdog.errors import UnpermittedError
+from ti_watchdog.metadb.mysql import quoted_account
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.triggers.queries import holder_tables
 from ti_watchdog.vanished.read.runs import required_tables
@@ -32,8 +33,7 @@ def select_grant(snapshot: Snapshot) -> str:
         role, schema = snapshot.rows(POSTGRESQL_IDENTITY)[0]
         return f"GRANT SELECT ON ALL TABLES IN SCHEMA {schema} TO {role};"
     account, database = snapshot.rows(MYSQL_IDENTITY)[0]
-    user, _, host = (part.replace("'", "''") for part in account.rpartition("@"))
-    return _mysql_grant(database, f"'{user}'@'{host}'")
+    return _mysql_grant(database, quoted_account(account))
 
 
 def grant_for_denial(message: str) -> str | None:

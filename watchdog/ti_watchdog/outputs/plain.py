@@ -3,12 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
-from rich.cells import cell_len
-
 from ti_watchdog.incident import Confidence, Incident
 from ti_watchdog.outputs import wording
 from ti_watchdog.outputs.sections import sections
-from ti_watchdog.terminal import printable
+from ti_watchdog.terminal import aligned, printable
 
 TABLE_HEADER = ("ID", "OPENED (UTC)", "KIND", "STATUS", "WHAT", "RUN", "DETAIL")
 
@@ -20,13 +18,7 @@ def write_text(incidents: Iterable[Incident], out: TextIO) -> None:
 
 
 def write_table(incidents: Iterable[Incident], out: TextIO) -> None:
-    rows = [TABLE_HEADER, *(tuple(map(printable, _row(incident))) for incident in incidents)]
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (
-            cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)
-        )
-        out.write("  ".join(cells).rstrip() + "\n")
+    out.writelines(f"{line}\n" for line in aligned([TABLE_HEADER, *map(_row, incidents)]))
 
 
 def _row(incident: Incident) -> tuple[str, ...]:
