@@ -1,6 +1,10 @@
 # Adds ti-watchdog to the triggerer pod of the official Airflow chart:
 #
-#   helm upgrade airflow apache-airflow/airflow -f your-values.yaml -f deploy/sidecar/values.yaml
+#   helm upgrade airflow apache-airflow/airflow -n airflow --version CHART_VERSION \
+#     -f YOUR_VALUES.yaml -f deploy/sidecar/values.yaml
+#
+# CHART_VERSION is the one that runs now, from `helm list -n airflow`. Without it Helm takes the
+# newest chart, which can upgrade Airflow and migrate its database.
 #
 # Helm replaces lists. If your values set these two, copy the entries into yours instead.
 triggerer:
