@@ -6,9 +6,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from uv import find_uv_bin
-
-from tests.support.programs import CACHE, built_once
+from tests.support.programs import CACHE, UV, built_once
 
 MYSQL_DRIVERS = ("mysqlclient", "aiomysql", "cryptography")
 POSTGRESQL_DRIVERS = ("psycopg2-binary", "psycopg[binary]", "asyncpg")
@@ -60,18 +58,17 @@ def install(release):
     venv = CACHE / "airflow" / release
     distribution = "apache-airflow-core" if release.startswith("3.4") else "apache-airflow"
     cutoff = RESOLVED_AS_OF[release]
-    uv = [find_uv_bin(), "--quiet", "--no-config", "--cache-dir", CACHE / "uv"]
     with built_once(venv) as needed:
         if needed:
             # 3.11 is the newest Python that all these releases support.
             python = sys.executable if sys.version_info[:2] == (3, 11) else "3.11"
-            subprocess.run([*uv, "venv", "--python", python, venv], check=True)
+            subprocess.run([*UV, "venv", "--python", python, venv], check=True)
             packages = [f"{distribution}=={release}", *MYSQL_DRIVERS, *POSTGRESQL_DRIVERS]
             options = ["--python", venv, *(["--exclude-newer", cutoff] if cutoff else [])]
             if release in OVERRIDES:
                 (venv / "overrides.txt").write_text(f"{packages[0]}\n{OVERRIDES[release]}")
                 options += ["--overrides", venv / "overrides.txt"]
-            subprocess.run([*uv, "pip", "install", *options, *packages], check=True)
+            subprocess.run([*UV, "pip", "install", *options, *packages], check=True)
     return venv
 
 

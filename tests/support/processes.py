@@ -55,10 +55,15 @@ class Process:
         return self.log.read_text(errors="replace")
 
 
+def attempt(*command, **options):
+    """A finished command, with its exit code and its output."""
+    command = [str(part) for part in command]
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
 def run(*command, **options):
     """The output of a command that must succeed."""
-    command = [str(part) for part in command]
-    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    done = attempt(*command, **options)
     assert done.returncode == 0, f"{command}:\n{done.stdout[-4000:]}{done.stderr[-4000:]}"
     return done.stdout
 

@@ -8,8 +8,11 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+from uv import find_uv_bin
+
 CHECKOUT = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("TI_WATCHDOG_TEST_CACHE") or CHECKOUT / ".cache").resolve()
+UV = (find_uv_bin(), "--quiet", "--no-config", "--cache-dir", CACHE / "uv")
 
 CONDA_PACKAGES = {
     "mysql-8.0": "mysql-server 8.0.*",
