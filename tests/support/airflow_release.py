@@ -2,29 +2,40 @@
 
 import os
 import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from tests.support.programs import CACHE, UV, built_once
+from tests.support.programs import CACHE, UV, built_once, conda_prefix
 
-MYSQL_DRIVERS = ("mysqlclient", "aiomysql", "cryptography")
-POSTGRESQL_DRIVERS = ("psycopg2-binary", "psycopg[binary]", "asyncpg")
+DRIVERS = ("pymysql", "aiomysql", "cryptography", "psycopg2-binary", "psycopg[binary]", "asyncpg")
 
-# Airflow leaves most dependencies unpinned, so each release gets those of its own day.
-RESOLVED_AS_OF = {
-    "2.7.3": "2023-11-10",
-    "2.11.2": "2026-03-25",
-    "3.0.6": "2025-09-05",
-    "3.1.7": "2026-02-10",
-    "3.2.0": "2026-04-15",
-    "3.3.1": None,
-    "3.4.1": None,
+
+class Build(NamedTuple):
+    schema: str
+    """The release of tests/schemas that has the same tables."""
+    python: str
+    resolved_as_of: str | None
+    """Airflow leaves most dependencies unpinned, so each release gets those of its own day."""
+
+
+# Between them they use every Python that Airflow 2.7 to 3.4 allow.
+BUILDS = {
+    "2.7.3": Build("2.7.3", "3.8", "2023-11-10"),
+    "2.11.2": Build("2.11.2", "3.10", "2026-03-25"),
+    "3.0.6": Build("3.0.6", "3.9", "2025-09-05"),
+    "3.1.7": Build("3.1.7", "3.13", "2026-02-10"),
+    "3.2.0": Build("3.2.0", "3.14", "2026-04-15"),
+    "3.2.2": Build("3.2.0", "3.11", "2026-06-05"),
+    "3.3.0": Build("3.3.1", "3.11", "2026-07-13"),
+    "3.3.1": Build("3.3.1", "3.11", "2026-12-24"),
+    "3.4.0": Build("3.4.1", "3.12", "2026-12-24"),
+    "3.4.1": Build("3.4.1", "3.11", "2026-12-24"),
 }
-RELEASES = tuple(RESOLVED_AS_OF)
-# 3.4.1 is installable only as the core package, which holds the migrations and the serializer:
-# take the Task SDK of 3.4.0, and leave out the meta package that providers ask for.
-OVERRIDES = {"3.4.1": "apache-airflow-task-sdk==1.4.0\napache-airflow; python_version < '3'\n"}
+RELEASES = tuple(release for release, build in BUILDS.items() if build.schema == release)
+# 3.4 is published only as the core package. Take the one Task SDK that there is, and leave out
+# the meta package that providers ask for.
+OVERRIDES_FOR_3_4 = "apache-airflow-task-sdk==1.4.0\napache-airflow; python_version < '3'\n"
 
 
 @dataclass(frozen=True)
@@ -55,29 +66,34 @@ class Airflow:
 
 def install(release):
     """The virtual environment of `release`, made on first use."""
-    venv = CACHE / "airflow" / release
+    venv, build = CACHE / "airflow" / release, BUILDS[release]
     distribution = "apache-airflow-core" if release.startswith("3.4") else "apache-airflow"
-    cutoff = RESOLVED_AS_OF[release]
     with built_once(venv) as needed:
         if needed:
-            # 3.11 is the newest Python that all these releases support.
-            python = sys.executable if sys.version_info[:2] == (3, 11) else "3.11"
-            subprocess.run([*UV, "venv", "--python", python, venv], check=True)
-            packages = [f"{distribution}=={release}", *MYSQL_DRIVERS, *POSTGRESQL_DRIVERS]
-            options = ["--python", venv, *(["--exclude-newer", cutoff] if cutoff else [])]
-            if release in OVERRIDES:
-                (venv / "overrides.txt").write_text(f"{packages[0]}\n{OVERRIDES[release]}")
+            python = conda_prefix(f"python-{build.python}") / "bin" / "python"
+            with_mysqlclient = ["--python", python, "--system-site-packages"]
+            subprocess.run([*UV, "venv", *with_mysqlclient, venv], check=True)
+            packages = [f"{distribution}=={release}", *DRIVERS]
+            options = ["--python", venv, "--exclude-newer", build.resolved_as_of]
+            if release.startswith("3.4"):
+                (venv / "overrides.txt").write_text(f"{packages[0]}\n{OVERRIDES_FOR_3_4}")
                 options += ["--overrides", venv / "overrides.txt"]
             subprocess.run([*UV, "pip", "install", *options, *packages], check=True)
     return venv
+
+
+def url_for_airflow(database):
+    """With the drivers that Airflow's documentation recommends."""
+    if database.server.flavor.startswith("mariadb"):
+        return database.admin_url  # This mysqlclient has no way to log in to MariaDB.
+    return database.admin_url.replace("+pymysql", "+mysqldb").replace("+psycopg", "+psycopg2")
 
 
 def configure(release, home, database, **settings):
     """An Airflow of `release` on `database`; `settings` are named like `core__dags_folder`."""
     venv = install(release)
     home.mkdir(parents=True, exist_ok=True)
-    # The drivers that Airflow's documentation recommends.
-    db_url = database.admin_url.replace("+pymysql", "+mysqldb").replace("+psycopg", "+psycopg2")
+    db_url = url_for_airflow(database)
     settings = {"database__sql_alchemy_conn": db_url, "core__load_examples": False, **settings}
     env = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")}
     env |= {f"AIRFLOW__{name.upper()}": str(value) for name, value in settings.items()}

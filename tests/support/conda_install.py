@@ -1,4 +1,4 @@
-"""Installs a conda-forge package: `python conda_install.py SPEC PREFIX CACHE`.
+"""Installs conda-forge packages: `python conda_install.py 'SPEC, SPEC' PREFIX CACHE`.
 
 A process of its own, because py-rattler's threads can crash the interpreter as it exits.
 """
@@ -14,7 +14,7 @@ import rattler
 async def install(spec, prefix, cache):
     records = await rattler.solve(
         ["conda-forge"],
-        [spec],
+        spec.split(", "),
         gateway=rattler.Gateway(cache_dir=cache / "index"),
         virtual_packages=rattler.VirtualPackage.detect(),
     )

@@ -12,6 +12,7 @@ from uv import find_uv_bin
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("TI_WATCHDOG_TEST_CACHE") or CHECKOUT / ".cache").resolve()
+GUARD = CHECKOUT / "guard" / "airflow_ti_guard.py"
 UV = (find_uv_bin(), "--quiet", "--no-config", "--cache-dir", CACHE / "uv")
 
 CONDA_PACKAGES = {
@@ -22,6 +23,8 @@ CONDA_PACKAGES = {
     "etcd": "etcd",
     "helm": "kubernetes-helm 3.19.*",
     "kubernetes": "kubernetes-server 1.34.*",
+    # With the MySQL driver that Airflow insists on, which PyPI has only as source.
+    **{f"python-3.{minor}": f"python 3.{minor}.*, mysqlclient" for minor in range(8, 15)},
 }
 
 

@@ -1,0 +1,203 @@
+"""The guard inside each release's own code, against that release's schema."""
+
+import pytest
+
+
+MARIADB = pytest.param("mariadb-10.11", marks=pytest.mark.system)
+both_kinds = pytest.mark.parametrize("flavor", ["mysql-8.0", MARIADB])
+BATCH = 500
+ROW_LOCK_WAITS = "SHOW GLOBAL STATUS LIKE 'Innodb_row_lock_waits'"
+TOUCHED = "SELECT task_id FROM task_instance WHERE updated_at IS NOT NULL"
+
+
+def fill(site):
+    """Every kind of trigger and of stale id, the commonest in more than one batch."""
+    site.park(3)
+    site.add_triggers(BATCH + 20)
+    site.add_tasks("success", site.add_triggers(BATCH + 20))
+    for state in (None, "scheduled", "running", "skipped", "awaiting_input"):
+        site.add_tasks(state, [*site.add_triggers(1), None])
+    shared = site.add_triggers(1)
+    site.add_tasks("deferred", shared)
+    site.add_tasks("failed", shared)
+    held = []
+    for table in site.holder_tables():
+        held += site.add_triggers(2)
+        site.hold(table, held[-2])
+        site.hold(table, held[-1])
+        site.add_tasks("success", held[-1:])
+    return set(held)
+
+
+def contents(site):
+    return site.trigger_ids(), site.references(), set(site.airflow.sql(TOUCHED))
+
+
+@both_kinds
+def test_it_removes_what_the_release_removes(site, guarded, unguarded, flavor, release):
+    ours, theirs = site(flavor), site(flavor)
+    held = fill(ours)
+    fill(theirs)
+    before = contents(ours)
+    guarded.connect(ours.database)
+    unguarded.connect(theirs.database)
+
+    sent = guarded.clean("scheduler")
+    unguarded.clean("scheduler")
+    if "3.1" <= release < "3.2.2":
+        # Their NOT IN finds nothing once a task has no trigger, and leaves all to the triggerer.
+        assert contents(theirs) == before
+        assert len(before[0] - ours.trigger_ids()) == BATCH + 20
+    else:
+        assert contents(ours) == contents(theirs)
+    sent += guarded.clean("triggerer")
+    unguarded.clean("triggerer", "triggerer", "triggerer")  # 3.4 takes one batch a call.
+
+    assert contents(ours) == contents(theirs)
+    assert len(held) == (0 if release < "3" else 2 if release < "3.1" else 4)
+    assert held <= ours.trigger_ids()
+    # The parked, the shared, and before 3.4.1 that of the row with no state
+    assert len(ours.trigger_ids() - held) == (4 if release == "3.4.1" else 5)
+    assert max(rows for verb, rows in sent if verb in ("UPDATE", "DELETE")) == BATCH
+    assert (ours.lost(), guarded.guard_log()) == (0, [])
+
+
+@both_kinds
+def test_it_loses_no_row_and_has_no_deadlock_in_the_race(site, guarded, flavor):
+    site = site(flavor)
+    site.park(1000)
+    tasks = site.add_tasks("running", [None] * 200)
+
+    with guarded.connect(site.database).looping("triggerer", "scheduler") as errors:
+        site.defer_all(tasks)
+        site.wake_all(tasks)
+    guarded.clean()
+
+    assert (site.lost(), site.deadlocks, set(errors), guarded.guard_log()) == (0, 0, {None}, [])
+    assert len(site.trigger_ids()) == 1000
+
+
+@both_kinds
+def test_it_passes_over_what_is_locked_and_takes_it_later(site, guarded, flavor):
+    site = site(flavor)
+    _unused, locked, being_held = site.add_triggers(3)
+    stale, locked_stale = site.add_tasks("success", stale_ids := site.add_triggers(2))
+    waking = site.add_tasks("deferred", waking_ids := site.add_triggers(1))[0]
+    deferring, claiming = site.add_tasks("running", [None, None])
+    waits = site.airflow.sql(ROW_LOCK_WAITS)
+    site.tables.execute('SELECT 1 FROM "trigger" WHERE id = :id FOR UPDATE', id=locked)
+    site.lock(locked_stale)
+    site.set(waking, commit=False, state="scheduled", trigger_id=None)
+    site.set(claiming, commit=False, state="deferred", trigger_id=being_held)
+    new = site.defer(deferring, commit=False)
+
+    guarded.connect(site.database).clean()
+    site.tables.commit()
+
+    assert (site.airflow.sql(ROW_LOCK_WAITS), guarded.guard_log()) == (waits, [])
+    assert site.trigger_ids() == {locked, being_held, stale_ids[1], *waking_ids, new}
+    assert [site.references()[task] for task in (stale, locked_stale)] == [None, stale_ids[1]]
+    guarded.clean()
+    assert (site.trigger_ids(), site.lost()) == ({being_held, new}, 0)
+
+
+LATE_REFERENCE = """
+other = sa.create_engine(settings.engine.url, poolclass=sa.pool.NullPool)
+
+@sa.event.listens_for(settings.engine, "before_cursor_execute")
+def refer(connection, cursor, statement, *_):
+    if "FROM `trigger`" in statement and "SKIP LOCKED" in statement:
+        with other.begin() as late:
+            late.exec_driver_sql("UPDATE task_instance SET state = 'deferred', trigger_id = {}")
+"""
+POOLED_SESSION = """
+with settings.engine.connect() as pooled:
+    facts = "SELECT CONNECTION_ID(), @@transaction_isolation, @@innodb_lock_wait_timeout"
+    result = list(pooled.exec_driver_sql(facts).one())
+"""
+
+
+def only(*releases):
+    return pytest.mark.parametrize("release", releases, indirect=True, scope="module")
+
+
+@only("2.7.3", "3.3.1")
+@pytest.mark.parametrize("level", ["REPEATABLE READ", "SERIALIZABLE"])
+def test_a_reference_made_after_the_search_is_seen_at_any_isolation_level(site, guarded, level):
+    site = site()
+    wanted, _ = site.add_triggers(2)
+    site.add_tasks("running", [None])
+    guarded.connect(site.database, isolation_level=level).evaluate(LATE_REFERENCE.format(wanted))
+    before = guarded.evaluate(POOLED_SESSION)
+
+    guarded.clean("triggerer")
+
+    assert (site.trigger_ids(), site.lost()) == ({wanted}, 0)
+    assert guarded.evaluate(POOLED_SESSION) == before
+
+
+@only("3.3.1")
+def test_it_gives_up_on_a_locked_gap_and_tries_again(site, guarded):
+    site = site()
+    site.add_tasks("success", stale := site.add_triggers(1))
+    guarded.connect(site.database)
+    with site.database.engine.connect() as other:
+        other.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        other.exec_driver_sql("SELECT 1 FROM task_instance WHERE trigger_id = 0 FOR UPDATE")
+        guarded.clean("triggerer")
+
+    [warning] = guarded.guard_log()
+    assert "Lock wait timeout" in warning
+    assert site.trigger_ids() == set(stale)
+    guarded.clean("triggerer")
+    assert site.trigger_ids() == set()
+
+
+@only("3.3.1")
+def test_a_database_error_does_not_end_the_process(site, guarded):
+    site = site()
+    site.airflow.sql("RENAME TABLE `trigger` TO migrating")
+
+    guarded.connect(site.database).clean()
+
+    assert ["doesn't exist" in line for line in guarded.guard_log()] == [True, True]
+
+
+@only("3.3.1")
+def test_a_backlog_of_100_000_goes_in_short_transactions(site, guarded):
+    site = site()
+    site.park(10)
+    site.add_tasks("success", site.add_triggers(100_000))
+    guarded.connect(site.database)
+
+    sent = []
+    for _ in range(30):
+        sent += guarded.clean("triggerer")
+        if len(site.trigger_ids()) == 10:
+            break
+
+    changed, transactions = 0, []
+    for verb, rows in sent:
+        if verb == "COMMIT":
+            transactions.append(changed)
+        changed = 0 if verb == "COMMIT" else changed + rows * (verb in ("UPDATE", "DELETE"))
+    assert (sum(transactions), max(transactions)) == (200_000, BATCH)
+    assert (len(site.trigger_ids()), site.lost(), guarded.guard_log()) == (10, 0, [])
+
+
+@only("3.4.0", "3.4.1")
+def test_an_archived_try_outlives_the_trigger_that_it_names(site, guarded):
+    """Airflow's own clean-up removes that trigger too, and the try with it."""
+    site = site()
+    [task] = site.add_tasks("deferred", site.add_triggers(1), working_set=None)
+
+    guarded.connect(site.database).clean()
+
+    assert (site.trigger_ids(), site.references()) == (set(), {task: None})
+
+
+@only("3.3.1")
+@pytest.mark.parametrize("flavor", ["mysql-8.4", "mysql-9"])
+def test_it_does_the_same_on_newer_servers(site, guarded, flavor):
+    test_it_loses_no_row_and_has_no_deadlock_in_the_race(site, guarded, flavor)
+    test_it_passes_over_what_is_locked_and_takes_it_later(site, guarded, flavor)

@@ -1,0 +1,87 @@
+"""Runs under a real Airflow's Python, and calls its trigger clean-up when cleanups.py asks.
+
+Each request is a line of JSON, `[function, arguments]`, on the socket that it inherits.
+"""
+
+import json
+import logging
+import os
+import socket
+import sys
+
+import sqlalchemy as sa
+from airflow import settings
+from airflow.jobs.job import Job
+from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
+from airflow.models.trigger import Trigger
+
+SWEEP = "_remove_unreferenced_triggers"
+SENT, LOGGED = [], []
+
+
+@sa.event.listens_for(sa.engine.Engine, "after_cursor_execute")
+def note_statement(connection, cursor, statement, *_):
+    SENT.append([statement.split()[0], cursor.rowcount])
+
+
+@sa.event.listens_for(sa.engine.Engine, "commit")
+def note_commit(connection):
+    SENT.append(["COMMIT", 0])
+
+
+class Recorder(logging.Handler):
+    def emit(self, record):
+        LOGGED.append(record.getMessage())
+
+
+def connect(url, engine_arguments):
+    os.environ["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = url
+    settings.configure_vars()
+    settings.reconfigure_orm()
+    if engine_arguments:
+        settings.engine = sa.create_engine(url, **engine_arguments)
+        settings.Session.configure(bind=settings.engine)
+
+
+def functions():
+    return Trigger.clean_unused.__func__, vars(SchedulerJobRunner).get(SWEEP)
+
+
+def start_job():
+    """A scheduler or a triggerer loads plugins as it makes its Job. Returns what was replaced."""
+    before = functions()
+    Job()
+    return [now is not then for now, then in zip(functions(), before)]  # noqa: B905
+
+
+def clean(process):
+    """What it sent, as `[verb, rows]`, or the database's error if it raised one."""
+    del SENT[:]
+    try:
+        if process == "triggerer":
+            Trigger.clean_unused()
+        elif hasattr(SchedulerJobRunner, SWEEP):
+            getattr(SchedulerJobRunner, SWEEP)(None)
+    except sa.exc.DBAPIError as error:
+        return {"error": str(error.orig), "sent": SENT}
+    return {"error": None, "sent": SENT}
+
+
+def guard_log():
+    lines, LOGGED[:] = LOGGED[:], []
+    return lines
+
+
+def evaluate(code):
+    """Run statements, which may set `result`."""
+    names = dict(globals(), result=None)
+    exec(code, names)
+    return names["result"]
+
+
+if __name__ == "__main__":
+    logging.getLogger("airflow.ti_guard").addHandler(Recorder())
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    for line in channel.makefile():
+        name, arguments = json.loads(line)
+        channel.sendall(json.dumps(globals()[name](*arguments)).encode() + b"\n")
