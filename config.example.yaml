@@ -33,6 +33,8 @@ airflow:
   release: null
   # Airflow's [scheduler] use_row_level_locking, which bears on the exposure.
   row_level_locking: true
+  # Airflow's [scheduler] parsing_cleanup_interval: how often its scheduler deletes triggers.
+  parsing_cleanup_interval: 1m
   # Base URL of Airflow's UI, for links from the incident pages.
   ui_url: null
 

@@ -5,27 +5,16 @@ import json
 from datetime import timedelta
 
 import pytest
-from click.testing import CliRunner
 
 from tests.support.airflow_db import with_task
-from tests.support.daemon import INCIDENT, cli
+from tests.support.daemon import INCIDENT, cli, doctor, invoke
 from tests.support.servers import READER_PASSWORD
-from ti_watchdog.cli import main
 
 HOSTILE = "=cmd|<script>\x1b[2J"
 
 
-def invoke(command, url, *arguments):
-    return CliRunner().invoke(main, [command, "--db-url", url, *arguments])
-
-
 def audit(airflow, *arguments):
     return invoke("audit", airflow.database.reader_url, *arguments)
-
-
-def doctor(url, *arguments):
-    result = invoke("doctor", url, "--format", "json", *arguments)
-    return result.exit_code, {finding["name"]: finding for finding in json.loads(result.stdout)}
 
 
 @pytest.fixture
@@ -119,12 +108,14 @@ def test_a_bad_window_is_named(airflow):
 @pytest.mark.parametrize(
     ("flavor", "release", "setting", "verdict"),
     [
-        ("mysql-8.0", "3.3.1", None, "Possibly exposed"),
+        ("mysql-8.0", "3.3.1", None, "Exposed"),
         ("mysql-8.0", "3.3.1", "3.3.2", "Exposed"),
-        ("mysql-8.0", "3.3.1", "3.3.0", "Not exposed"),
-        ("mysql-8.0", "3.3.1", "3.4.1", "Possibly exposed"),
-        ("mysql-8.0", "3.2.0", None, "Not exposed"),
-        ("mysql-8.0", "3.4.1", None, "Not exposed"),
+        ("mysql-8.0", "3.3.1", "3.3.0", "Exposed"),
+        ("mysql-8.0", "3.3.1", "3.4.1", "Exposed"),
+        ("mysql-8.0", "3.2.0", None, "Possibly exposed"),
+        ("mysql-8.0", "3.2.0", "3.2.1", "Not exposed"),
+        ("mysql-8.0", "3.4.1", None, "Exposed"),
+        ("mysql-8.0", "2.11.2", None, "Not exposed"),
         ("postgresql", "3.3.1", "3.3.1", "Not exposed"),
     ],
 )
@@ -134,7 +125,7 @@ def test_doctor_says_whether_the_cascade_can_happen(database, flavor, release, s
 
     exposure = findings["trigger_cascade_exposure"]
     assert exposure["detail"].startswith(verdict)
-    assert ("3.4.0" in (exposure["fix"] or "")) == (verdict != "Not exposed")
+    assert ("Install the guard" in (exposure["fix"] or "")) == (verdict != "Not exposed")
     assert (findings["airflow"]["level"] == "warning") == (setting == "3.4.1")
 
 

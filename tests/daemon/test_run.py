@@ -9,7 +9,10 @@ from tests.support.daemon import INCIDENT, cli
 from tests.support.processes import wait_for
 from tests.support.servers import READER_PASSWORD
 
-SECRET_COLUMNS = r"\b(kwargs|next_kwargs|executor_config|conf|extra|value)\b|SELECT \*|\.\*"
+SECRET_COLUMNS = (
+    r"\b(kwargs|next_kwargs|executor_config|conf|extra|value|(?i:query_sample_text))\b"
+    r"|SELECT \*|\.\*"
+)
 
 
 def test_a_loss_reaches_the_log_the_metrics_and_the_api_and_no_secret_does(airflow, start):
@@ -21,7 +24,7 @@ def test_a_loss_reaches_the_log_the_metrics_and_the_api_and_no_secret_does(airfl
     wait_for(lambda: daemon.get("/readyz")[0] == 200, "readiness")
     assert daemon.metric("vanished_task_instances_total", cause="trigger_cascade") == 0
     assert daemon.metric("orphaned_triggers") == 0
-    assert daemon.metric("exposure", fault="trigger_cascade", exposed="possibly") == 1
+    assert daemon.metric("exposure", fault="trigger_cascade", exposed="yes") == 1
 
     run.cascade("wait")
     daemon.expect("open_vanished_task_instances", 1, dag_id="chain", outcome="run_active")
@@ -68,6 +71,7 @@ def test_it_only_reads_takes_no_lock_and_asks_for_no_secret(airflow_on, start):
         "ROLLBACK",
         "SHOW",
     }
+    assert [text for text in statements if "summary_by_digest" in text]
     assert all("READ ONLY" in text for text in statements if text.startswith("START"))
     assert not [text for text in statements if re.search("FOR (UPDATE|SHARE)|LOCK IN", text)]
     assert not [text for text in statements if re.search(SECRET_COLUMNS, text)]

@@ -36,6 +36,10 @@ ISSUERS = {
         "DELETE FROM `trigger` WHERE (`trigger`.id NOT IN (SELECT trigger_id FROM task_instance))",
         f"DELETE FROM `trigger` WHERE {NO_TASK}",
     ],
+    "unknown: airflow_ti_guard": [
+        "UPDATE task_instance AS ti_guard FORCE INDEX (PRIMARY) SET trigger_id = NULL WHERE id = 1",
+        "DELETE ti_guard FROM `trigger` AS ti_guard FORCE INDEX (PRIMARY) WHERE id IN (4, 5)",
+    ],
     "triggerer: assign_unassigned": ["UPDATE `trigger` SET triggerer_id=3 WHERE id IN (1)"],
     "triggerer: submit_event": [EVENT, EVENT.partition("}")[0]],
     "triggerer: submit_failure": [

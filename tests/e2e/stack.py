@@ -26,7 +26,7 @@ PARSED_FILES = "SELECT DISTINCT relative_fileloc FROM dag JOIN serialized_dag US
 class Stack:
     """A context manager. A component that exits is started again, as deadlocks do end them."""
 
-    def __init__(self, release, home, database, dag_files):
+    def __init__(self, release, home, database, dag_files, **settings):
         self.home = home
         self.database = database
         self.restarts = Counter()
@@ -34,6 +34,7 @@ class Stack:
         self.url = f"http://{HOST}:{self._port}"
         self._dag_files = dag_files
         self._stopping = threading.Event()
+        self._changing = threading.Lock()
         self._airflow = airflow_release.configure(
             release,
             home,
@@ -48,6 +49,7 @@ class Stack:
             dag_processor__parsing_processes=1,
             dag_processor__refresh_interval=3,
             scheduler__allowed_run_id_pattern=".+",
+            **settings,
         )
         self._airflow.env["PYTHONPATH"] = str(home / "dags")
 
@@ -72,7 +74,7 @@ class Stack:
             supervisor.start()
             stack.callback(supervisor.join)
             stack.callback(self._stopping.set)
-            self.wait(lambda: request(f"{self.url}/auth/token")[0] in (200, 201), "the API")
+            self._wait_for_api()
             self.token = json.loads(request(f"{self.url}/auth/token")[1])["access_token"]
             self.wait(lambda: len(self.query(PARSED_FILES)) == len(self._dag_files), "the DAGs")
             self._cleanup = stack.pop_all()
@@ -88,11 +90,24 @@ class Stack:
 
     def _supervise(self):
         while not self._stopping.wait(1):
-            for name, process in self._components.items():
-                if not process.is_running:
-                    self.restarts[name] += 1
-                    process.stop()
-                    process.start()
+            with self._changing:
+                for name, process in self._components.items():
+                    if not process.is_running:
+                        self.restarts[name] += 1
+                        process.stop()
+                        process.start()
+
+    def redeploy(self):
+        """Restart every component on purpose, which `restarts` does not count."""
+        with self._changing:
+            for process in self._components.values():
+                process.stop()
+            for process in self._components.values():
+                process.start()
+        self._wait_for_api()
+
+    def _wait_for_api(self):
+        self.wait(lambda: request(f"{self.url}/auth/token")[0] in (200, 201), "the API")
 
     def cli(self, *arguments):
         return self._airflow.run("airflow", *arguments)
@@ -107,8 +122,8 @@ class Stack:
             result = connection.execute(sa.text(sql), parameters)
             return result.all() if result.returns_rows else result.rowcount
 
-    def wait(self, condition, what):
-        return wait_for(condition, what, PATIENCE_SECONDS, pause=0.5)
+    def wait(self, condition, what, seconds=PATIENCE_SECONDS):
+        return wait_for(condition, what, seconds, pause=0.5)
 
     def knob(self, name):
         path = self.home / "knobs" / name
@@ -151,9 +166,10 @@ class Run:
     def work_done(self):
         return Counter(self.journal())
 
-    def ended(self):
+    def ended(self, seconds=PATIENCE_SECONDS):
         """Wait for the end, and return the state."""
-        self._stack.wait(lambda: self.state() in ("success", "failed"), f"the end of {self.path}")
+        what = f"the end of {self.path}"
+        self._stack.wait(lambda: self.state() in ("success", "failed"), what, seconds)
         return self.state()
 
     def reaches(self, state, task_id, map_index=-1):

@@ -3,44 +3,20 @@
 from collections import Counter
 
 import pytest
-import sqlalchemy as sa
 
+from tests.e2e.parking import park_triggers
 from tests.e2e.watcher import LOST, key_of
 
 pytestmark = pytest.mark.timeout(1800)
 
 DAG_FILES = ["race.py"]
 POLL_INTERVAL = "5s"
-PARKED_TRIGGERS = 20_000
 RUNS = 3
 EVERY_ROW = [
     *((task_id, -1) for task_id in ("start", "inner", "child", "merge")),
     *((f"leaf_{n}", -1) for n in range(4)),
     *(("shard", n) for n in range(3)),
 ]
-
-PARKING_RUN = """
-INSERT INTO dag_run (dag_id, run_id, run_type, state, run_after)
-VALUES ('parking', 'parking', 'manual', 'success', NOW())
-"""
-PARK_TRIGGER = """
-INSERT INTO `trigger` (id, classpath, kwargs, created_date, queue)
-VALUES (:n, 'parked', '{}', NOW(), 'unserved')
-"""
-PARK_TASK = """
-INSERT INTO task_instance
-    (id, dag_id, run_id, task_id, map_index, state, trigger_id, pool, pool_slots, try_number)
-SELECT MD5(id), 'parking', 'parking', 'parked', id - 1, 'deferred', id, 'default_pool', 0, 1
-FROM `trigger`
-"""
-
-
-def park_triggers(airflow):
-    """The race lasts as long as the clean-up's scan of `trigger`, so make that table large."""
-    with airflow.database.engine.begin() as connection:
-        connection.execute(sa.text(PARKING_RUN))
-        connection.execute(sa.text(PARK_TRIGGER), [{"n": n + 1} for n in range(PARKED_TRIGGERS)])
-        connection.execute(sa.text(PARK_TASK))
 
 
 def test_exactly_the_rows_that_airflow_lost_are_reported_and_come_back(airflow, watchdog):

@@ -1,4 +1,4 @@
-"""The watchdog's real process, on an account that has only SELECT and PROCESS."""
+"""The watchdog's real process, on an account that can only read."""
 
 import json
 import os
@@ -14,9 +14,9 @@ def key_of(incident):
 
 
 class Watcher(Daemon):
-    def __init__(self, airflow, interval):
+    def __init__(self, airflow, interval, settings=()):
         self._airflow = airflow
-        settings = {"poll.interval": interval, "vanished.audit_interval": "10s"}
+        settings = {"poll.interval": interval, "vanished.audit_interval": "10s", **dict(settings)}
         super().__init__(airflow.database.reader_url, airflow.home / "watchdog", settings)
 
     def catch_up(self):

@@ -2,11 +2,10 @@
 
 import pytest
 
+from tests.guard.marks import MARIADB, only
 
-MARIADB = pytest.param("mariadb-10.11", marks=pytest.mark.system)
 both_kinds = pytest.mark.parametrize("flavor", ["mysql-8.0", MARIADB])
 BATCH = 500
-ROW_LOCK_WAITS = "SHOW GLOBAL STATUS LIKE 'Innodb_row_lock_waits'"
 TOUCHED = "SELECT task_id FROM task_instance WHERE updated_at IS NOT NULL"
 
 
@@ -84,7 +83,7 @@ def test_it_passes_over_what_is_locked_and_takes_it_later(site, guarded, flavor)
     stale, locked_stale = site.add_tasks("success", stale_ids := site.add_triggers(2))
     waking = site.add_tasks("deferred", waking_ids := site.add_triggers(1))[0]
     deferring, claiming = site.add_tasks("running", [None, None])
-    waits = site.airflow.sql(ROW_LOCK_WAITS)
+    waits = site.row_lock_waits()
     site.tables.execute('SELECT 1 FROM "trigger" WHERE id = :id FOR UPDATE', id=locked)
     site.lock(locked_stale)
     site.set(waking, commit=False, state="scheduled", trigger_id=None)
@@ -94,7 +93,7 @@ def test_it_passes_over_what_is_locked_and_takes_it_later(site, guarded, flavor)
     guarded.connect(site.database).clean()
     site.tables.commit()
 
-    assert (site.airflow.sql(ROW_LOCK_WAITS), guarded.guard_log()) == (waits, [])
+    assert (site.row_lock_waits(), guarded.guard_log()) == (waits, [])
     assert site.trigger_ids() == {locked, being_held, stale_ids[1], *waking_ids, new}
     assert [site.references()[task] for task in (stale, locked_stale)] == [None, stale_ids[1]]
     guarded.clean()
@@ -115,10 +114,6 @@ with settings.engine.connect() as pooled:
     facts = "SELECT CONNECTION_ID(), @@transaction_isolation, @@innodb_lock_wait_timeout"
     result = list(pooled.exec_driver_sql(facts).one())
 """
-
-
-def only(*releases):
-    return pytest.mark.parametrize("release", releases, indirect=True, scope="module")
 
 
 @only("2.7.3", "3.3.1")

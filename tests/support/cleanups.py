@@ -69,6 +69,10 @@ class CleanUps:
         assert not (errors := [result["error"] for result in results if result["error"]]), errors
         return [statement for result in results for statement in result["sent"]]
 
+    def attempt(self, process):
+        """The database's error that the clean-up ends with, or None."""
+        return self._call("clean", process)["error"]
+
     @contextlib.contextmanager
     def looping(self, *processes):
         """Clean without a pause meanwhile. Yields a list of each call's error, or None."""
@@ -76,7 +80,7 @@ class CleanUps:
 
         def loop():
             while not stopping.is_set():
-                errors.extend(self._call("clean", process)["error"] for process in processes)
+                errors.extend(map(self.attempt, processes))
 
         self.clean(*processes)  # The first call is slow, and would miss the race.
         thread = threading.Thread(target=loop)

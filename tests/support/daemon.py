@@ -10,10 +10,12 @@ import threading
 from importlib.resources import files
 
 import jsonschema
+from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.processes import request, wait_for
 from tests.support.servers import free_port
+from ti_watchdog.cli import main
 
 COMMAND = [sys.executable, "-m", "ti_watchdog"]
 INCIDENT = jsonschema.Draft202012Validator(
@@ -39,6 +41,18 @@ def cli(*arguments, settings=(), **variables):
         env=environment(settings, **variables),
         timeout=120,
     )
+
+
+def invoke(command, url, *arguments, settings=()):
+    """A command in this process, which is quicker."""
+    variables = environment(settings)
+    return CliRunner().invoke(main, [command, "--db-url", url, *arguments], env=variables)
+
+
+def doctor(url, *arguments, settings=()):
+    """The exit code, and the findings by name."""
+    result = invoke("doctor", url, "--format", "json", *arguments, settings=settings)
+    return result.exit_code, {finding["name"]: finding for finding in json.loads(result.stdout)}
 
 
 def _obey_file_modes():

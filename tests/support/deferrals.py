@@ -15,6 +15,7 @@ TIME_OUT = """
 UPDATE task_instance SET state = 'scheduled', next_method = '__fail__', trigger_id = NULL
 WHERE state = 'deferred' AND trigger_timeout < :now
 """
+ROW_LOCK_WAITS = "SHOW GLOBAL STATUS LIKE 'Innodb_row_lock_waits'"
 HOLDERS = ("asset_trigger", "asset_watcher", "callback", "deadline")
 
 
@@ -102,6 +103,11 @@ class Deferrals:
 
     def lost(self):
         return self._tasks - self.airflow.sql("SELECT COUNT(*) FROM task_instance")[0][0]
+
+    def row_lock_waits(self):
+        """Since the server started. Only InnoDB counts them."""
+        is_innodb = self.tables.dialect == "mysql"
+        return int(self.tables.execute(ROW_LOCK_WAITS).one()[1]) if is_innodb else 0
 
     def trigger_ids(self):
         return {trigger_id for (trigger_id,) in self.airflow.sql('SELECT id FROM "trigger"')}

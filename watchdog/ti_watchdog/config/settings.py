@@ -18,6 +18,8 @@ class AirflowSettings(Section):
     """The exact release, such as "3.3.1". The schema cannot tell some releases apart."""
     row_level_locking: bool = True
     """Airflow's [scheduler] use_row_level_locking, which bears on the exposure."""
+    parsing_cleanup_interval: PositiveDuration = timedelta(seconds=60)
+    """Airflow's [scheduler] parsing_cleanup_interval: how often its scheduler deletes triggers."""
     ui_url: str | None = None
     """Base URL of Airflow's UI, for links from the incident pages."""
 

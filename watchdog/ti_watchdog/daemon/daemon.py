@@ -11,6 +11,7 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from ti_watchdog import __version__
 from ti_watchdog.checks import Check, CheckState
 from ti_watchdog.config.settings import Settings
+from ti_watchdog.daemon.exposure import ExposureWatch, WithExposure
 from ti_watchdog.daemon.heap import share_one_heap
 from ti_watchdog.daemon.runner import CheckRunner
 from ti_watchdog.daemon.status import PULSE_SECONDS, CheckStatus, StatusBoard
@@ -110,13 +111,18 @@ class Daemon:
 
     def _build_runners(self) -> list[CheckRunner]:
         settings = self._settings
-        examiner, referrals = Examiner(settings), Referrals()
+        examiner, referrals, exposure = Examiner(settings), Referrals(), ExposureWatch(settings)
         checks: dict[str, tuple[bool, Callable[[MetadataDatabase], Check]]] = {
             "vanished": (
                 settings.vanished.enabled,
-                lambda db: VanishedCheck(db, settings, examiner, referrals),
+                lambda db: WithExposure(
+                    VanishedCheck(db, settings, examiner, referrals), db, exposure
+                ),
             ),
-            "triggers": (settings.triggers.enabled, lambda db: TriggerCheck(db, settings)),
+            "triggers": (
+                settings.triggers.enabled,
+                lambda db: WithExposure(TriggerCheck(db, settings), db, exposure),
+            ),
             "deadlocks": (settings.deadlocks.enabled, lambda db: DeadlockCheck(db, settings)),
             "audit": (
                 settings.vanished.enabled and bool(settings.vanished.audit_window),

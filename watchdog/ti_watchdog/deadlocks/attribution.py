@@ -39,6 +39,7 @@ TRIGGER_SWEEP = Operation(
     "_remove_unreferenced_triggers",
     "the scheduler's delete of unreferenced triggers",
 )
+GUARD = Operation("guard", "unknown", "airflow_ti_guard", "the guard's trigger clean-up")
 QUEUEING = Operation(
     "queueing", "scheduler", "_executable_task_instances_to_queued", "the scheduler's queueing"
 )
@@ -150,6 +151,7 @@ _KEY = "id dag_id task_id"
 
 # The first match wins. A signature names its operations in this order: add rows, never move them.
 RULES = (
+    Rule(GUARD, "select update delete", f"{_TI} trigger", head="ti_guard"),
     Rule(TRIGGER_CLEANUP, "update", _TI, {"trigger_id": "null"}, True, tail="state trigger_id"),
     Rule(TRIGGER_DELETE, "delete", "trigger", first_test="id", lists_values=True),
     Rule(TRIGGER_DELETE, "select", "trigger", tail="not exists task_instance for update"),

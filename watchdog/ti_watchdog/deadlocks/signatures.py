@@ -2,7 +2,14 @@
 
 from collections.abc import Iterable
 
-from ti_watchdog.deadlocks.attribution import ORDER, TRIGGER_CLEANUP, UNKNOWN, Operation
+from ti_watchdog.deadlocks.attribution import (
+    ORDER,
+    TRIGGER_CLEANUP,
+    TRIGGER_DELETE,
+    TRIGGER_SWEEP,
+    UNKNOWN,
+    Operation,
+)
 
 NO_DETAIL = "no_detail"
 UNPARSED = "unparsed"
@@ -12,11 +19,12 @@ _RESTARTS = (
     "are running, and that both restart by themselves."
 )
 _NOTHING_LOST = "The rollback loses no row: Airflow repeats the work on a later loop."
-_UPGRADE = (
-    "From Airflow 3.4.1 the triggerer retries its clean-up in a new transaction. The statement "
-    "still scans without a limit, so the deadlock itself can recur."
+_GUARD = (
+    "No Airflow release mends this; from 3.4.0 the triggerer retries instead of exiting. The guard "
+    "replaces the clean-up with one that waits for no row: see docs/guard.md. `ti-watchdog doctor` "
+    "says whether it has been run on this release, and whether it is at work."
 )
-_CLEANUP = (_RESTARTS, _NOTHING_LOST, _UPGRADE)
+_CLEANUP = (_RESTARTS, _NOTHING_LOST, _GUARD)
 
 ADVICE: dict[str, tuple[str, ...]] = {
     "trigger_cleanup_vs_timeout_sweep": (
@@ -55,7 +63,7 @@ _WITH_CLEANUP = (
     "The triggerer's clean-up scans task_instance without a limit, so it can collide with any "
     "statement that changes a task's state or trigger.",
     _RESTARTS,
-    _UPGRADE,
+    _GUARD,
 )
 _WITH_UNKNOWN = (
     "At least one statement is missing, cut short, or not recognised. Its "
@@ -88,4 +96,6 @@ def advice_for(signature: str, operations: list[Operation]) -> tuple[str, ...]:
         return ADVICE[signature]
     if TRIGGER_CLEANUP in operations:
         return _WITH_CLEANUP
+    if TRIGGER_DELETE in operations or TRIGGER_SWEEP in operations:
+        return _RESTARTS, _GUARD
     return _WITH_UNKNOWN if UNKNOWN.name in signature else _OTHER

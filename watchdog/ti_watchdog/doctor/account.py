@@ -36,6 +36,11 @@ def select_grant(snapshot: Snapshot) -> str:
     return _mysql_grant(database, quoted_account(account))
 
 
+def mysql_account(snapshot: Snapshot) -> str:
+    """Quoted for a GRANT."""
+    return quoted_account(snapshot.value(MYSQL_IDENTITY))
+
+
 def grant_for_denial(message: str) -> str | None:
     """MySQL refuses the connection itself to an account with no grant in the database."""
     match = DENIED_DATABASE.search(message)

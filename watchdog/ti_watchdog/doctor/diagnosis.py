@@ -5,8 +5,16 @@ from collections.abc import Iterator
 from ti_watchdog.config.settings import Settings
 from ti_watchdog.deadlocks.visibility import Visibility as Finding
 from ti_watchdog.deadlocks.visibility import visibility
-from ti_watchdog.doctor.account import grant_for_denial, read_access, select_grant, write_access
+from ti_watchdog.doctor.account import (
+    grant_for_denial,
+    mysql_account,
+    read_access,
+    select_grant,
+    write_access,
+)
 from ti_watchdog.doctor.exposure import Exposed, exposures
+from ti_watchdog.doctor.guard import digests_finding, guard_finding
+from ti_watchdog.doctor.site import read_site
 from ti_watchdog.errors import UnpermittedError, UnreachableError
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.metadb.jobs import freshest_heartbeat_ages
@@ -33,8 +41,8 @@ def diagnose(database: MetadataDatabase, settings: Settings) -> list[Finding]:
     try:
         with database.snapshot() as snapshot:
             findings += [read_access(snapshot), _release(snapshot, settings)]
-            findings += _exposures(snapshot, settings)
-            findings += [_heartbeats(snapshot, settings)] if snapshot.schema.has("job") else []
+            heartbeats = [_heartbeats(snapshot, settings)] if snapshot.schema.has("job") else []
+        findings += [*_exposures(database, settings), *heartbeats]
     except UnpermittedError as error:
         with database.snapshot(airflow_schema=False) as snapshot:
             fix = select_grant(snapshot)
@@ -55,15 +63,21 @@ def _release(snapshot: Snapshot, settings: Settings) -> Finding:
     return Finding("airflow", "ok", detail)
 
 
-def _exposures(snapshot: Snapshot, settings: Settings) -> Iterator[Finding]:
-    for fault, (exposed, detail, fix) in exposures(snapshot, settings.airflow).items():
+def _exposures(database: MetadataDatabase, settings: Settings) -> Iterator[Finding]:
+    site = read_site(database, settings.airflow)
+    for fault, (exposed, detail, fix) in exposures(site).items():
         verdict = {"yes": "Exposed", "possibly": "Possibly exposed", "no": "Not exposed"}[exposed]
         yield Finding(
             f"{fault}_exposure",
-            "ok" if exposed is Exposed.NO else "warning" if fix else "info",
+            "ok" if exposed is Exposed.NO else "warning",
             f"{verdict}: {detail}.",
-            fix and f"{fix[0].upper()}{fix[1:]}.",
+            fix,
         )
+    if site.dialect == "mysql":
+        with database.snapshot(airflow_schema=False) as snapshot:
+            account = mysql_account(snapshot)
+        yield guard_finding(site)
+        yield digests_finding(site, account)
 
 
 def _heartbeats(snapshot: Snapshot, settings: Settings) -> Finding:

@@ -1,19 +1,18 @@
-"""Whether this Airflow has the two upstream faults."""
+"""Whether this Airflow has the two upstream faults: by what it sends, or else by its release."""
 
-from collections.abc import Mapping
 from enum import StrEnum
 from typing import NamedTuple
 
-from ti_watchdog.checks import Labels, Metric
-from ti_watchdog.config.settings import AirflowSettings
-from ti_watchdog.doctor.metrics import EXPOSURE
-from ti_watchdog.metadb.release import Release, identify_release
-from ti_watchdog.metadb.snapshot import Snapshot
+from ti_watchdog.doctor.guard import advice_to_install
+from ti_watchdog.doctor.site import Site
+from ti_watchdog.metadb.cleanups import Form, Process
+from ti_watchdog.metadb.release import Release
 
-# The trigger clean-up takes a lock from 3.3.1, and checks again before it deletes from 3.4.0.
-CASCADE_RELEASES = Release((3, 3, 1), (3, 4, 0))
-# The two statements are the same throughout these releases.
-DEADLOCK_RELEASES = Release((3, 1, 0), (3, 4, 0))
+# On MySQL, as measured. No release is known to mend the scheduler's.
+RACING_RELEASES = {
+    Process.TRIGGERER: (Release((3, 3, 1), (3, 4, 0)), "3.3.1 and 3.3.2"),
+    Process.SCHEDULER: (Release((3, 2, 2), None), "3.2.2 to 3.4.1"),
+}
 
 
 class Exposed(StrEnum):
@@ -28,59 +27,68 @@ class Exposure(NamedTuple):
     fix: str | None = None
 
 
-def exposures(snapshot: Snapshot, airflow: AirflowSettings) -> dict[str, Exposure]:
-    release = identify_release(snapshot.schema, airflow.release)
-    return {
-        "trigger_cascade": _cascade(snapshot, release, airflow.row_level_locking),
-        "deadlock": _deadlock(snapshot, release),
-    }
+def exposures(site: Site) -> dict[str, Exposure]:
+    return {"trigger_cascade": _cascade(site), "deadlock": _deadlock(site)}
 
 
-def exposure_readings(
-    snapshot: Snapshot, airflow: AirflowSettings
-) -> dict[Metric, Mapping[Labels, float]]:
-    return {
-        EXPOSURE: {
-            (fault, answer.value): exposure.exposed is answer
-            for fault, exposure in exposures(snapshot, airflow).items()
-            for answer in Exposed
-        }
-    }
-
-
-def _cascade(snapshot: Snapshot, release: Release, row_level_locking: bool) -> Exposure:
-    if not release.overlaps(CASCADE_RELEASES):
-        return Exposure(Exposed.NO, "only 3.3.1 and 3.3.2 have the race, and 3.4.0 mends it")
-    if snapshot.dialect != "mysql":
-        return Exposure(Exposed.NO, "the race is in the statements that Airflow sends to MySQL")
-    if snapshot.is_mariadb or not row_level_locking:
-        where = "on MariaDB" if snapshot.is_mariadb else "without row-level locking"
-        return Exposure(Exposed.NO, f"{where} Airflow omits the lock that causes the race")
-    fix = "upgrade to Airflow 3.4.0 or later, which mends it"
-    if release.is_within(CASCADE_RELEASES):
-        return Exposure(
-            Exposed.YES, f"the trigger clean-up of {release} can delete a task's row", fix
-        )
-    return Exposure(
-        Exposed.POSSIBLY,
-        "3.3.1 and 3.3.2 have the race and 3.3.0 does not, but they share one schema",
-        f"set airflow.release to be sure; {fix}",
-    )
-
-
-def _deadlock(snapshot: Snapshot, release: Release) -> Exposure:
-    if snapshot.dialect == "sqlite":
+def _cascade(site: Site) -> Exposure:
+    if site.dialect == "sqlite":
         return Exposure(Exposed.NO, "SQLite has one writer at a time")
-    if snapshot.dialect != "mysql":
-        return Exposure(Exposed.NO, "it comes from the way that InnoDB locks index ranges")
-    if release.is_within(DEADLOCK_RELEASES):
-        return Exposure(
-            Exposed.YES,
-            "the trigger clean-up can deadlock with the scheduler, which ends one of the two",
-            "no release is known to mend it; from 3.4.1 the triggerer retries instead of exiting",
-        )
-    if release.first >= (3, 4, 0):
-        detail = "the statements can still collide, but from 3.4.1 the triggerer retries"
-    else:
-        detail = "this release has similar statements; the fault was reported on 3.2.0"
-    return Exposure(Exposed.POSSIBLY, detail)
+    if site.dialect == "postgresql":
+        return Exposure(Exposed.NO, "neither delete lost a row when raced on PostgreSQL 16")
+    if site.is_mariadb:
+        return Exposure(Exposed.NO, "neither delete lost a row when raced on MariaDB 10.11")
+    return _worst(site, [_race_in(process, site) for process in site.running])
+
+
+def _race_in(process: Process, site: Site) -> Exposure:
+    running = site.running[process]
+    if Form.RACING_DELETE in running:
+        age = running[Form.RACING_DELETE]
+        return Exposure(Exposed.YES, f"the {process}'s racing delete ran {age:.0f} s ago")
+    if site.is_guarded(process):
+        return _guarded(process)
+    if Form.OTHER_DELETE in running:
+        return Exposure(Exposed.NO, f"the {process} sends a delete that does not race")
+    racing, named = RACING_RELEASES[process]
+    by_release = f"by the release, the {process}'s delete"
+    if site.is_newer_than_known:
+        return Exposure(Exposed.POSSIBLY, f"{by_release} has not been measured")
+    if not site.release.overlaps(racing):
+        return Exposure(Exposed.NO, f"{by_release} does not race")
+    if process is Process.TRIGGERER and not site.row_level_locking:
+        return Exposure(Exposed.NO, f"{by_release} does not race without row-level locking")
+    if site.release.is_within(racing):
+        return Exposure(Exposed.YES, f"{by_release} races")
+    return Exposure(Exposed.POSSIBLY, f"{by_release} races if this is {named}")
+
+
+def _deadlock(site: Site) -> Exposure:
+    if site.dialect == "sqlite":
+        return Exposure(Exposed.NO, "SQLite has one writer at a time")
+    if site.dialect == "postgresql":
+        detail = "the clean-up did not deadlock when raced on PostgreSQL 16; other statements can"
+        return Exposure(Exposed.NO, detail)
+    return _worst(site, [_deadlock_in(process, site) for process in site.running])
+
+
+def _deadlock_in(process: Process, site: Site) -> Exposure:
+    if site.is_guarded(process):
+        return _guarded(process)
+    if ages := [age for form, age in site.running[process].items() if form is not Form.GUARD]:
+        detail = f"the {process}'s own clean-up, which can deadlock, ran {min(ages):.0f} s ago"
+        return Exposure(Exposed.YES, detail)
+    by_release = f"by the release, the {process}'s clean-up"
+    if site.is_newer_than_known:
+        return Exposure(Exposed.POSSIBLY, f"{by_release} has not been measured")
+    return Exposure(Exposed.YES, f"{by_release} can deadlock")
+
+
+def _guarded(process: Process) -> Exposure:
+    return Exposure(Exposed.NO, f"the guard is at work in the {process}")
+
+
+def _worst(site: Site, parts: list[Exposure]) -> Exposure:
+    exposed = min((part.exposed for part in parts), key=list(Exposed).index)
+    detail = "; ".join(part.detail for part in parts)
+    return Exposure(exposed, detail, None if exposed is Exposed.NO else advice_to_install(site))

@@ -24,6 +24,7 @@ FIRST_RELEASE: dict[str, Version] = {
     "d2f4e1b3c5a7": (3, 3, 0),
     "b4f1a7d2c903": (3, 4, 0),
 }
+NEWEST_KNOWN: Version = (3, 4, 1)
 # For a head that is not listed: a column, and the first release that has it. Newest first.
 FIRST_WITH_COLUMN: tuple[tuple[str, str, Version], ...] = (
     ("task_instance", "region_index", (3, 4, 0)),
@@ -86,6 +87,11 @@ def identify_release(schema: Schema, setting: str | None) -> Release:
     if setting and named_release(setting).is_within(by_schema):
         return named_release(setting)
     return by_schema
+
+
+def is_newer_than_known(schema: Schema, release: Release) -> bool:
+    is_open_ended = release.before is None and schema.revision not in (*FIRST_RELEASE, None)
+    return is_open_ended or release.first > NEWEST_KNOWN
 
 
 def _next_patch(version: Version) -> Version:

@@ -8,7 +8,6 @@ from datetime import datetime
 
 from ti_watchdog.checks import Findings, batched
 from ti_watchdog.config.settings import Settings
-from ti_watchdog.doctor.exposure import exposure_readings
 from ti_watchdog.incident import Confidence, Kind, Status
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.metadb.jobs import freshest_heartbeat_ages
@@ -56,7 +55,6 @@ class TriggerCheck:
         with self._database.snapshot() as snapshot:
             found, orphans = survey_orphans(snapshot, self._settings)
             readings = _readings(snapshot, found, orphans)
-            readings.readings |= exposure_readings(snapshot, self._settings.airflow)
         yield readings
         orphans = [each for each in orphans if each.wait_reason is not WaitReason.AT_CAPACITY]
         self._note(orphans, found.now)

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from ti_watchdog.checks import Findings
 from ti_watchdog.config.settings import Settings
-from ti_watchdog.doctor.exposure import exposure_readings
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.store.store import Store
 from ti_watchdog.vanished.bookmarks import place_bookmarks, read_news, sign_of_rewind
@@ -63,8 +62,7 @@ class VanishedCheck:
             yield from self._patrol(store, watchlist)
 
     def _patrol(self, store: Store, watchlist: Watchlist) -> Iterator[Findings]:
-        closing = Findings()
-        route = self._plan(watchlist, closing)
+        route = self._plan(watchlist)
         patrol = Patrol(self._database, self._settings, self._examiner, store, watchlist, route)
         yield from patrol.walk()
         self._referrals.settle(route.referred)
@@ -72,6 +70,7 @@ class VanishedCheck:
         bookmarks = route.bookmarks
         if patrol.failures and watchlist.bookmarks:
             bookmarks = replace(bookmarks, polled_at=watchlist.bookmarks.polled_at)
+        closing = Findings()
         keep_bookmarks(closing, bookmarks)
         live = [watched for watched in watchlist.runs.values() if watched.is_live]
         closing.readings[WATCHED_RUNS] = {(): len(live)}
@@ -80,7 +79,7 @@ class VanishedCheck:
         for failure in patrol.failures.values():
             raise failure
 
-    def _plan(self, watchlist: Watchlist, closing: Findings) -> Route:
+    def _plan(self, watchlist: Watchlist) -> Route:
         with self._database.snapshot() as snapshot:
             snapshot.schema.require(*runs.required_tables(snapshot.schema))
             if watchlist.bookmarks is None:
@@ -97,7 +96,6 @@ class VanishedCheck:
             in_flight = self._in_flight.read(snapshot)
             live = {run.ref[1:]: run.ref.id for run in watchlist.runs.values() if run.is_live}
             others = runs.ids_by_name(snapshot, (named | in_flight.keys()) - live.keys())
-            closing.readings |= exposure_readings(snapshot, self._settings.airflow)
         referred = self._referrals.newest(MOST_REFERRED) | self._failed
         closely = watchlist.next_in_turn(
             "closely",

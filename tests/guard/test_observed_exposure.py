@@ -1,0 +1,209 @@
+"""The watchdog tells from the server's statement digests what runs inside Airflow."""
+
+import contextlib
+import time
+from datetime import timedelta
+
+import pytest
+
+from tests.guard.marks import MARIADB, only
+from tests.support.airflow_release import BUILDS
+from tests.support.cleanups import CleanUps
+from tests.support.daemon import Daemon, doctor
+from tests.support.servers import start_server
+from ti_watchdog.doctor.guard import RUN_ON
+from ti_watchdog.metadb import cleanups
+from ti_watchdog.metadb.cleanups import Form, Process, Sightings
+
+on_3_3_1 = only("3.3.1")
+
+
+@pytest.fixture
+def short_turns(monkeypatch):
+    """A process has missed its turn after a second. Call the result to let one pass."""
+    monkeypatch.setattr(cleanups, "LONGEST_TRIGGERER_LOOP_SECONDS", 1)
+    monkeypatch.setattr(cleanups, "SWEEP_SLACK_SECONDS", 1)
+    monkeypatch.setenv("TI_WATCHDOG__AIRFLOW__PARSING_CLEANUP_INTERVAL", "10ms")
+    return lambda: time.sleep(1.1)
+
+
+def levels(database):
+    findings = doctor(database.reader_url)[1]
+    names = ("trigger_cascade_exposure", "deadlock_exposure", "guard", "statement_digests")
+    return [findings[name]["level"] for name in names], findings
+
+
+@on_3_3_1
+def test_the_guard_arrives_and_a_redeploy_drops_it(database, guarded, unguarded, short_turns):
+    created = database()
+    guarded.connect(created)
+    unguarded.connect(created).clean()
+    found, findings = levels(created)
+    assert found == ["warning", "warning", "info", "ok"]
+    assert findings["trigger_cascade_exposure"]["fix"].endswith("Airflow 3.3.0 and 3.3.1.")
+
+    short_turns()
+    guarded.clean("triggerer")
+    found, findings = levels(created)
+    assert found == ["warning", "warning", "info", "ok"]
+    assert findings["guard"]["detail"] == (
+        "The guard is at work in the triggerer, and not in the scheduler."
+    )
+
+    guarded.clean()
+    assert levels(created)[0] == ["ok"] * 4
+    assert doctor(created.reader_url)[0] == 0
+
+    short_turns()
+    unguarded.clean("scheduler")
+    found, findings = levels(created)
+    assert found == ["warning", "warning", "warning", "ok"]
+    assert "gone from the scheduler" in findings["guard"]["detail"]
+
+
+@on_3_3_1
+def test_one_copy_without_the_guard_is_enough_to_be_exposed(database, guarded, unguarded):
+    created = database()
+    unguarded.connect(created).clean("triggerer")
+    guarded.connect(created).clean()
+
+    found, findings = levels(created)
+
+    assert found == ["warning", "warning", "warning", "ok"]
+    assert "missing from a triggerer" in findings["guard"]["detail"]
+
+
+@on_3_3_1
+def test_another_airflow_on_the_same_server_does_not_count(database, guarded, unguarded):
+    ours, theirs, idle = database(), database(), database()
+    guarded.connect(ours).clean()
+    unguarded.connect(theirs).clean()
+
+    assert levels(ours)[0] == ["ok"] * 4
+    assert levels(theirs)[0] == ["warning", "warning", "info", "ok"]
+    found, findings = levels(idle)
+    assert found == ["warning", "warning", "info", "info"]
+    assert "no clean-up was seen lately" in findings["statement_digests"]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "verdict"),
+    [
+        ("SCHEDULER__USE_ROW_LEVEL_LOCKING", "the triggerer sends a delete that does not race"),
+        ("DATABASE__SQL_ALCHEMY_SCHEMA", "the triggerer's racing delete ran"),
+    ],
+)
+def test_airflows_settings_show_in_its_statements(mysql_db, lobby, tmp_path, setting, verdict):
+    is_elsewhere = "SCHEMA" in setting
+    variables = {f"AIRFLOW__{setting}": mysql_db.name if is_elsewhere else "False"}
+    with CleanUps("3.3.1", tmp_path, lobby if is_elsewhere else mysql_db, **variables) as airflow:
+        airflow.clean()
+
+    detail = levels(mysql_db)[1]["trigger_cascade_exposure"]["detail"]
+
+    assert verdict in detail
+    assert "the scheduler's racing delete ran" in detail
+
+
+@on_3_3_1
+def test_without_the_grant_the_release_stands_in_and_the_fix_works(database, guarded):
+    created = database()
+    guarded.connect(created).clean()
+    created.server.administer(f"REVOKE SELECT ON performance_schema.* FROM {created.reader}")
+
+    found, findings = levels(created)
+    assert found == ["warning", "warning", "info", "info"]
+    assert "by the release" in findings["trigger_cascade_exposure"]["detail"]
+    created.server.administer(findings["statement_digests"]["fix"])
+    assert levels(created)[0] == ["ok"] * 4
+
+
+@on_3_3_1
+def test_a_full_table_of_digests_is_named_and_the_fix_works(guarded):
+    with start_server("mysql-8.0", ["--performance-schema-digests-size=100"]) as server:
+        created = server.create_database()
+        server.administer(*(f"SELECT 1 AS name_{number}" for number in range(100)))
+        guarded.connect(created).clean()
+
+        found, findings = levels(created)
+        assert found == ["warning", "warning", "info", "info"]
+        assert "is full" in findings["statement_digests"]["detail"]
+        server.administer(findings["statement_digests"]["fix"])
+        guarded.clean()
+        assert levels(created)[0] == ["ok"] * 4
+
+
+@on_3_3_1
+@pytest.mark.parametrize("flavor", ["mysql-9", MARIADB])
+@pytest.mark.parametrize(("switch", "level"), [("ON", "ok"), ("OFF", "info")])
+def test_the_guard_is_seen_where_performance_schema_is_on(guarded, flavor, switch, level):
+    with start_server(flavor, [f"--performance-schema={switch}"]) as server:
+        created = server.create_database()
+        guarded.connect(created).clean()
+
+        found, findings = levels(created)
+
+    assert found[2:] == [level, level]
+    assert ("performance_schema is off" in str(findings)) == (switch == "OFF")
+
+
+@on_3_3_1
+@pytest.mark.parametrize("switched_off", ["vanished", "triggers"])
+def test_the_metrics_follow(database, guarded, unguarded, tmp_path, switched_off):
+    created = database()
+    daemon = Daemon(created.reader_url, tmp_path, {f"{switched_off}.enabled": False})
+    with contextlib.ExitStack() as stack:
+        stack.callback(daemon.kill)
+        daemon.expect("exposure_observed", 0)
+        assert daemon.metric("exposure", exposed="yes") == 2
+        assert daemon.metric("guard_active") is None
+
+        guarded.connect(created).clean()
+        daemon.expect("guard_active", 2)
+        assert (daemon.metric("exposure", exposed="no"), daemon.metric("exposure_observed")) == (
+            2,
+            1,
+        )
+
+        unguarded.connect(created).clean("scheduler")
+        daemon.expect("guard_active", 0, process="scheduler")
+        assert daemon.metric("exposure", fault="trigger_cascade", exposed="yes") == 1
+
+
+@pytest.mark.parametrize(
+    ("process", "interval", "guard", "racing", "running"),
+    [
+        (Process.TRIGGERER, 60, 1, 20, {Form.GUARD, Form.RACING_DELETE}),
+        (Process.TRIGGERER, 60, 1, 40, {Form.GUARD}),
+        (Process.TRIGGERER, 60, 400, 4000, set()),
+        (Process.SCHEDULER, 60, 1, 65, {Form.GUARD, Form.RACING_DELETE}),
+        (Process.SCHEDULER, 60, 59, 200, {Form.GUARD}),
+        (Process.SCHEDULER, 60, 200, 59, {Form.RACING_DELETE}),
+        (Process.SCHEDULER, 600, 590, 5000, {Form.GUARD}),
+    ],
+)
+def test_a_statement_that_has_missed_its_turn_has_stopped(
+    process, interval, guard, racing, running
+):
+    sightings = Sightings({process: {Form.GUARD: guard, Form.RACING_DELETE: racing}})
+
+    assert sightings.running(process, timedelta(seconds=interval)).keys() == running
+
+
+@pytest.mark.parametrize(
+    ("schema", "setting", "verdict", "advice"),
+    [
+        ("3.3.1", "3.3.2", "Exposed", "has not been run on it"),
+        ("3.4.1", "3.4.1", "Exposed", "has been run on Airflow 3.4.1."),
+        ("3.4.1", "3.4.2", "Possibly exposed", "does not know this release"),
+    ],
+)
+def test_the_advice_says_whether_it_was_run(database, schema, setting, verdict, advice):
+    findings = doctor(database(release=schema).reader_url, "--airflow-release", setting)[1]
+
+    assert findings["trigger_cascade_exposure"]["detail"].startswith(verdict)
+    assert advice in findings["trigger_cascade_exposure"]["fix"]
+
+
+def test_doctor_names_the_releases_that_the_tests_run():
+    assert tuple(BUILDS) == RUN_ON

@@ -1,0 +1,93 @@
+"""Each release's own clean-ups, raced on each server. This is the table of docs/guard.md."""
+
+import re
+import threading
+
+import pytest
+
+from tests.guard.marks import MARIADB
+from tests.support.cleanups import PROCESSES
+from tests.support.daemon import doctor
+from tests.support.processes import wait_for
+
+SERVERS = ["mysql-8.0", "mysql-8.4", "mysql-9", MARIADB, "postgresql"]
+LOSE_ROWS_ON_MYSQL = {
+    "3.2.2": {"scheduler"},
+    "3.3.0": {"scheduler"},
+    "3.3.1": {"triggerer", "scheduler"},
+    "3.4.0": {"scheduler"},
+    "3.4.1": {"scheduler"},
+}
+# A racing delete takes about one row in four of these.
+DEFERRALS = 200
+
+
+def loses_rows(site, airflow, process):
+    before, tasks = site.lost(), site.add_tasks("running", [None] * DEFERRALS)
+    with airflow.looping(process) as errors:
+        site.defer_all(tasks)
+    assert [error for error in errors if error and "Deadlock" not in error] == []
+    return site.lost() > before
+
+
+def deadlocks_with_an_event(site, airflow):
+    """The clean-up starts while a trigger's event has locked its task, and is yet to change it."""
+    [task] = site.add_tasks("deferred", site.add_triggers(1))
+    # So that the server plans as it does in service, where few rows have a trigger.
+    site.add_tasks("success", [None] * 300)
+    site.airflow.sql(f"ANALYZE {'TABLE ' * (site.tables.dialect == 'mysql')}task_instance")
+    site.lock(task)
+    errors, waits = [], site.row_lock_waits()
+    cleaning = threading.Thread(target=lambda: errors.append(airflow.attempt("triggerer")))
+    cleaning.start()
+    wait_for(lambda: errors or site.row_lock_waits() > waits, "its end or its wait", pause=0.01)
+    site.wake_all([task])
+    cleaning.join()
+    return site.deadlocks > 0 or "Deadlock" in str(errors)
+
+
+def blamed(findings, pattern):
+    return set(re.findall(pattern, findings["trigger_cascade_exposure"]["detail"]))
+
+
+def is_exposed(findings, fault):
+    verdict = findings[f"{fault}_exposure"]["detail"].partition(":")[0]
+    return {"Exposed": True, "Not exposed": False}[verdict]
+
+
+@pytest.mark.parametrize("flavor", SERVERS)
+def test_doctor_says_what_the_race_shows(site, unguarded, release, flavor):
+    site, is_mysql = site(flavor), flavor.startswith("mysql")
+    database = site.database
+    unguarded.connect(database)
+    by_release = doctor(database.reader_url, "--airflow-release", release)[1]
+
+    deadlocks = deadlocks_with_an_event(site, unguarded)
+    site.airflow.sql("DELETE FROM task_instance WHERE state = 'success'")
+    site.park(1000)
+    processes = PROCESSES if release >= "3.1" else PROCESSES[:1]
+    losing = {process for process in processes if loses_rows(site, unguarded, process)}
+    observed = doctor(database.reader_url)[1]
+
+    assert losing == (LOSE_ROWS_ON_MYSQL.get(release, set()) if is_mysql else set())
+    assert deadlocks == (flavor != "postgresql")
+    for findings in (by_release, observed):
+        assert is_exposed(findings, "trigger_cascade") == bool(losing)
+        assert is_exposed(findings, "deadlock") == deadlocks
+    assert blamed(by_release, r"by the release, the (\w+)'s delete races") == losing
+    assert blamed(observed, r"the (\w+)'s racing delete ran") == losing
+    if is_mysql:
+        assert observed["statement_digests"]["level"] == "ok"
+        assert not blamed(observed, "by the release")
+
+
+def test_postgresql_has_no_deadlock_while_tasks_defer_wake_and_time_out(site, unguarded):
+    site = site("postgresql")
+    site.park(1000)
+    tasks = site.add_tasks("running", [None] * DEFERRALS)
+
+    with unguarded.connect(site.database).looping(*PROCESSES) as errors:
+        site.defer_all(tasks)
+        site.wake_all(tasks)
+
+    assert (site.deadlocks, set(errors), site.lost()) == (0, {None}, 0)

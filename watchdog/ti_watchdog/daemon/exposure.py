@@ -1,0 +1,47 @@
+"""Keeps the exposure metrics current, on the connection of whichever check has just polled."""
+
+import threading
+import time
+from collections.abc import Iterator
+
+from ti_watchdog.checks import Check, Findings
+from ti_watchdog.config.settings import Settings
+from ti_watchdog.doctor.metrics import exposure_readings
+from ti_watchdog.doctor.site import read_site
+from ti_watchdog.metadb.database import MetadataDatabase
+from ti_watchdog.store.store import Store
+
+# The server builds its whole table of digests for each reading, so not every poll takes one.
+POLLS_PER_READING = 6
+LONGEST_PAUSE_SECONDS = 30
+
+
+class ExposureWatch:
+    """Shared by two checks, so that either can be switched off or fail."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._airflow = settings.airflow
+        polls = POLLS_PER_READING * settings.poll.interval.total_seconds()
+        self._pause = min(polls, LONGEST_PAUSE_SECONDS)
+        self._due_at = 0.0
+        self._lock = threading.Lock()
+
+    def read_if_due(self, database: MetadataDatabase) -> Iterator[Findings]:
+        with self._lock:
+            if time.monotonic() < self._due_at:
+                return
+            self._due_at = time.monotonic() + self._pause
+        yield Findings(readings=exposure_readings(read_site(database, self._airflow)))
+
+
+class WithExposure:
+    """A check, and after its own findings the exposure."""
+
+    def __init__(self, check: Check, database: MetadataDatabase, watch: ExposureWatch) -> None:
+        self._check = check
+        self._database = database
+        self._watch = watch
+
+    def poll(self, store: Store) -> Iterator[Findings]:
+        yield from self._check.poll(store)
+        yield from self._watch.read_if_due(self._database)

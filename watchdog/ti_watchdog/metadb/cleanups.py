@@ -1,0 +1,138 @@
+"""Which trigger clean-ups this Airflow has sent lately, from the server's statement digests."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from enum import Enum, StrEnum, auto
+
+from ti_watchdog.errors import DatabaseError, UnpermittedError, UnreachableError
+from ti_watchdog.metadb.database import MetadataDatabase
+from ti_watchdog.metadb.snapshot import Snapshot
+from ti_watchdog.timestamps import as_utc
+
+DIGEST_TABLE = "performance_schema.events_statements_summary_by_digest"
+# A digest has no literals. The sample statement beside it does, and must never be read.
+DIGEST_COLUMNS = "schema_name, digest_text, last_seen"
+SERVER = "SELECT DATABASE(), @@performance_schema"
+# The row with no text counts the statements for which the table had no room.
+DIGESTS = f"""
+SELECT {DIGEST_COLUMNS} FROM {DIGEST_TABLE}
+WHERE last_seen > :since AND (
+    digest_text LIKE '%`trigger`%' OR digest_text LIKE 'UPDATE %`trigger_id` IS NOT NULL%'
+    OR digest_text IS NULL
+)
+"""
+
+LOOK_BACK = timedelta(days=1)
+LATELY_SECONDS = 300
+# A triggerer cleans up about once a second, and is taken for dead after this long.
+LONGEST_TRIGGERER_LOOP_SECONDS = 30
+# A scheduler's sweep waits for the end of the loop in which it falls due.
+SWEEP_SLACK_SECONDS = 10
+
+
+class Process(StrEnum):
+    TRIGGERER = "triggerer"
+    SCHEDULER = "scheduler"
+
+
+class Form(Enum):
+    GUARD = auto()
+    RACING_DELETE = auto()
+    OTHER_DELETE = auto()
+    UNBOUNDED_UPDATE = auto()
+
+
+class Obstacle(StrEnum):
+    """Why a clean-up may run unseen."""
+
+    SWITCHED_OFF = "performance_schema is off"
+    UNPERMITTED = "the account may not read the statement digests"
+    UNREADABLE = "the server did not give its statement digests"
+    FULL = "the server's table of statement digests is full"
+
+
+_SEARCH = r"SELECT trigger\.id FROM trigger "
+_NOT_EXISTS = _SEARCH + r"WHERE NOT \( EXISTS \( SELECT \? FROM asset_watcher .*"
+_SWEEP = "DELETE FROM trigger WHERE "
+# Matched from the start of a digest, with no backticks and no spaces around dots.
+FORMS: dict[Process, tuple[tuple[Form, str], ...]] = {
+    Process.TRIGGERER: (
+        (Form.GUARD, "SELECT (id|ID) AS ti_guard_triggerer FROM trigger "),
+        (Form.UNBOUNDED_UPDATE, r"UPDATE task_instance SET .*state != \? .*trigger_id IS NOT NULL"),
+        # The search says which delete follows. Up to 3.3.0 it takes no lock.
+        (Form.OTHER_DELETE, _SEARCH + r"LEFT OUTER JOIN task_instance ON trigger\.id .* HAVING "),
+        # 3.3.1 and 3.3.2 lock, unless row-level locking is off, and delete by id alone.
+        (Form.RACING_DELETE, _NOT_EXISTS + r"\) FOR UPDATE OF trigger SKIP LOCKED$"),
+        (Form.OTHER_DELETE, _NOT_EXISTS + r"= task_instance\.trigger_id \) \)$"),
+        # 3.4 takes a batch, and its delete looks for references again.
+        (Form.OTHER_DELETE, _NOT_EXISTS + r"ORDER BY trigger\.id LIMIT \?"),
+    ),
+    Process.SCHEDULER: (
+        (Form.GUARD, "SELECT (id|ID) AS ti_guard_scheduler FROM trigger "),
+        (Form.OTHER_DELETE, _SWEEP + r"\( trigger\.id NOT IN \( SELECT asset_"),  # Up to 3.2.1
+        (Form.RACING_DELETE, _SWEEP + r"NOT \( EXISTS \( SELECT asset_watcher\."),
+    ),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Sightings:
+    ages: Mapping[Process, Mapping[Form, float]] = field(default_factory=dict)
+    """Seconds since each form last ran, for those that ran within a day."""
+    obstacle: Obstacle | None = None
+
+    def running(self, process: Process, sweep_interval: timedelta) -> dict[Form, float]:
+        """The forms that some copy of the process still sends, with their ages.
+
+        A digest outlives its sender. One that has missed its turn while another ran has stopped.
+        """
+        turn: float = LONGEST_TRIGGERER_LOOP_SECONDS
+        if process is Process.SCHEDULER:
+            turn = 1.5 * sweep_interval.total_seconds() + SWEEP_SLACK_SECONDS
+        ages = self.ages.get(process, {})
+        newest = min(ages.values(), default=0)
+        if newest > max(LATELY_SECONDS, 2 * turn):
+            return {}
+        return {form: age for form, age in ages.items() if age <= newest + turn}
+
+
+def read_sightings(database: MetadataDatabase) -> Sightings:
+    """Empty on a server that has no digests to read. It holds none of Airflow's tables open."""
+    with database.snapshot(airflow_schema=False) as snapshot:
+        if snapshot.dialect != "mysql":
+            return Sightings()
+        try:
+            return _read(snapshot)
+        except UnpermittedError:
+            return Sightings(obstacle=Obstacle.UNPERMITTED)
+        except UnreachableError:
+            raise
+        except DatabaseError:
+            return Sightings(obstacle=Obstacle.UNREADABLE)
+
+
+def _read(snapshot: Snapshot) -> Sightings:
+    ((schema, is_on),) = snapshot.rows(SERVER)
+    if is_on not in (1, "ON"):
+        return Sightings(obstacle=Obstacle.SWITCHED_OFF)
+    # With `sql_alchemy_schema`, Airflow names the schema and may be connected to another.
+    qualifier = f"`{schema}` . "
+    ages: dict[Process, dict[Form, float]] = {}
+    obstacle = None
+    for used_schema, digest, last_seen in snapshot.rows(DIGESTS, since=snapshot.now - LOOK_BACK):
+        age = max(snapshot.age(as_utc(last_seen)), 0)
+        if digest is None:
+            obstacle = Obstacle.FULL if age <= LATELY_SECONDS else None
+        elif used_schema == schema or qualifier in digest:
+            text = digest.replace(qualifier, "").replace("`", "").replace(" . ", ".").strip()
+            for process, form in _forms_of(text):
+                known = ages.setdefault(process, {})
+                known[form] = min(age, known.get(form, age))
+    return Sightings(ages, obstacle)
+
+
+def _forms_of(text: str) -> Iterator[tuple[Process, Form]]:
+    for process, patterns in FORMS.items():
+        yield from ((process, form) for form, pattern in patterns if re.match(pattern, text))
