@@ -175,7 +175,7 @@ def losses():
     )
     yield listing(
         "Exposure to the upstream faults",
-        "`ti-watchdog doctor` explains, and names the release that mends each.",
+        "`ti-watchdog doctor` explains each. The guard mends both.",
         "max by (fault, exposed) (@exposure) == 1",
         "current",
     )

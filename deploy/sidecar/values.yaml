@@ -62,3 +62,8 @@ triggerer:
     # No sizeLimit: passing it would evict the triggerer. The retention settings bound the size.
     - name: ti-watchdog-state
       emptyDir: {}
+    # The guard's, so that its values and these can be given together. Alone it is unused.
+    - name: ti-guard
+      configMap:
+        name: '{{ .Release.Name }}-ti-guard'
+        optional: true

@@ -22,7 +22,7 @@ ALERTS = [
 ]
 JOB = "airflow/ti-watchdog"
 ALWAYS = "1x120"
-SHOWN_LABELS = ("dag_id", "open_losses", "cause", "check", "state")
+SHOWN_LABELS = ("dag_id", "open_losses", "cause", "check", "state", "process")
 
 VANISHED = 'alertname="AirflowTaskInstanceVanished", dag_id="etl"'
 GREEN = 'alertname="AirflowRunSucceededWithLostWork", dag_id="etl"'
@@ -69,6 +69,13 @@ def check(name, last_success, copy="a", **states):
     return [
         series("check_last_success_timestamp_seconds", last_success, copy, check=name),
         *(series("check_state", v, copy, check=name, state=state) for state, v in states.items()),
+    ]
+
+
+def guard(active, exposed):
+    return [
+        series("guard_active", active, process="scheduler"),
+        series("exposure", exposed, fault="trigger_cascade", exposed="yes"),
     ]
 
 
@@ -251,6 +258,22 @@ STORIES = {
             9: ['alertname="AirflowWatchdogCheckCannotRun", check="vanished", state="unpermitted"'],
             10: [],
         },
+    ),
+    "a guard that a redeploy dropped is reported until it is back": (
+        [*watchdog(), *guard("1x4 0x19 1x9", "0x4 1x19 0x9")],
+        {14: [], range(15, 25): ['alertname="AirflowGuardDropped", process="scheduler"'], 25: []},
+    ),
+    "an Airflow that never had the guard raises nothing": (
+        [*watchdog(), *guard("0x30", "1x30")],
+        {range(30): []},
+    ),
+    "nor does a guard that is not needed against lost rows": (
+        [*watchdog(), *guard("1x4 0x25", "0x30")],
+        {range(30): []},
+    ),
+    "nor does a guarded process that is down": (
+        [*watchdog(), *guard("1x4 stale", "0x4 1x25")],
+        {range(30): []},
     ),
     "a sink that stays down is reported": (
         [*watchdog(), series("undelivered_changes", "1x3 0 1x19 0x9", sink="webhook")],

@@ -131,7 +131,8 @@ def test_the_sidecar_has_nothing_that_could_make_the_pod_unready():
     [container] = spec["containers"]
 
     assert not [key for key in container if key.endswith("Probe")]
-    assert [volume["emptyDir"] for volume in spec["volumes"]] == [{}]
+    state, guard = spec["volumes"]
+    assert (state["emptyDir"], guard["configMap"]["optional"]) == ({}, True)
 
 
 def test_the_pod_monitor_and_the_policy_find_the_sidecar():

@@ -19,6 +19,7 @@ CONDA_PACKAGES = {
     "mysql-8.0": "mysql-server 8.0.*",
     "mysql-8.4": "mysql-server 8.4.*",
     "mysql-9": "mysql-server 9.6.*",
+    "mysql-client": "mysql-client 8.4.*",
     "postgresql": "postgresql 16.*",
     "etcd": "etcd",
     "helm": "kubernetes-helm 3.19.*",

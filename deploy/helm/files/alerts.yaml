@@ -166,6 +166,27 @@ groups:
             About {{ $value }} deadlocks in 15 minutes. Each can end a scheduler or a triggerer.
           runbook_url: docs/runbooks.md#airflowdeadlockratehigh
 
+      # Only for a process that is seen to run without it, where rows can be lost.
+      - alert: AirflowGuardDropped
+        expr: |
+          max by (cluster, namespace, job, process) (
+            last_over_time(airflow_watchdog_guard_active{job=~".+"}[2m])
+          ) == 0
+          and max by (cluster, namespace, job, process) (
+            max_over_time(airflow_watchdog_guard_active{job=~".+"}[1d])
+          ) == 1
+          and on (cluster, namespace, job)
+          airflow_watchdog_exposure{job=~".+", fault="trigger_cascade", exposed="yes"} == 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Airflow's {{ $labels.process }} no longer has the guard.
+          description: >-
+            The {{ $labels.process }} ran the guard within the last day, and now runs Airflow's own
+            trigger clean-up. Task instances can be lost again.
+          runbook_url: docs/runbooks.md#airflowguarddropped
+
       # One copy that sees is enough. A check that is off, unsupported or unpermitted is not blind.
       - alert: AirflowWatchdogBlind
         expr: |
