@@ -30,11 +30,10 @@ def site_with(server: Server, airflow: CleanUps, parked: int) -> Iterator[Deferr
 def race(server: Server, airflow: CleanUps, process: str) -> str:
     with site_with(server, airflow, parked=1000) as site:
         tasks = site.add_tasks("running", [None] * DEFERRALS)
-        with airflow.looping(process) as errors:
+        with airflow.looping(process):
             site.defer_all(tasks)
             site.wake_all(tasks)
-        failures = sum(map(bool, errors)) + len(airflow.guard_log())
-        return f"{process}: {site.lost()} rows lost, {failures + site.deadlocks} deadlocks"
+        return f"{process}: {site.lost()} rows lost, {site.deadlocks()} deadlocks"
 
 
 def timed_call(airflow: CleanUps) -> float:
@@ -66,7 +65,6 @@ def main() -> None:
                     print(f"{flavor}, {whose}:", *results, sep="\n  ", flush=True)
                     if not airflow.start_job():
                         break
-                    airflow.guard_log()
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def test_it_loses_no_row_and_has_no_deadlock_in_the_race(site, guarded, flavor):
         site.wake_all(tasks)
     guarded.clean()
 
-    assert (site.lost(), site.deadlocks, set(errors), guarded.guard_log()) == (0, 0, {None}, [])
+    assert (site.lost(), site.deadlocks(), set(errors), guarded.guard_log()) == (0, 0, {None}, [])
     assert len(site.trigger_ids()) == 1000
 
 

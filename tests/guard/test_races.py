@@ -30,20 +30,21 @@ def loses_rows(site, airflow, process):
     return site.lost() > before
 
 
-def deadlocks_with_an_event(site, airflow):
-    """The clean-up starts while a trigger's event has locked its task, and is yet to change it."""
-    [task] = site.add_tasks("deferred", site.add_triggers(1))
-    # So that the server plans as it does in service, where few rows have a trigger.
-    site.add_tasks("success", [None] * 300)
-    site.airflow.sql(f"ANALYZE {'TABLE ' * (site.tables.dialect == 'mysql')}task_instance")
-    site.lock(task)
+def collision(site, airflow, process):
+    """The clean-up starts in the middle of a transaction that wakes two deferred tasks."""
+    first, second = site.add_tasks("deferred", site.add_triggers(2))
+    before = site.deadlocks()
+    site.lock(first)
+    site.set(second, commit=False, state="scheduled", trigger_id=None)
     errors, waits = [], site.row_lock_waits()
-    cleaning = threading.Thread(target=lambda: errors.append(airflow.attempt("triggerer")))
+    cleaning = threading.Thread(target=lambda: errors.append(airflow.attempt(process)))
     cleaning.start()
     wait_for(lambda: errors or site.row_lock_waits() > waits, "its end or its wait", pause=0.01)
-    site.wake_all([task])
+    site.wake_all([first])
     cleaning.join()
-    return site.deadlocks > 0 or "Deadlock" in str(errors)
+    if site.deadlocks() > before:
+        return "deadlock"
+    return "wait" if site.row_lock_waits() > waits else None
 
 
 def blamed(findings, pattern):
@@ -62,18 +63,28 @@ def test_doctor_says_what_the_race_shows(site, unguarded, release, flavor):
     unguarded.connect(database)
     by_release = doctor(database.reader_url, "--airflow-release", release)[1]
 
-    deadlocks = deadlocks_with_an_event(site, unguarded)
+    processes = PROCESSES if release >= "3.1" else PROCESSES[:1]
+    # So that the server plans as it does in service, where few rows have a trigger.
+    site.park(50)
+    site.add_tasks("success", [None] * 3000)
+    site.analyze()
+    collisions = [collision(site, unguarded, process) for process in processes]
+    # The scheduler's race needs the plan for many triggers and a short history.
     site.airflow.sql("DELETE FROM task_instance WHERE state = 'success'")
     site.park(1000)
-    processes = PROCESSES if release >= "3.1" else PROCESSES[:1]
+    site.analyze()
     losing = {process for process in processes if loses_rows(site, unguarded, process)}
     observed = doctor(database.reader_url)[1]
 
     assert losing == (LOSE_ROWS_ON_MYSQL.get(release, set()) if is_mysql else set())
-    assert deadlocks == (flavor != "postgresql")
+    if flavor == "postgresql":
+        assert not any(collisions)
+    else:
+        # Whether the scheduler's wait ends in a deadlock depends on the server's plan.
+        assert (collisions[0], all(collisions)) == ("deadlock", True)
     for findings in (by_release, observed):
         assert is_exposed(findings, "trigger_cascade") == bool(losing)
-        assert is_exposed(findings, "deadlock") == deadlocks
+        assert is_exposed(findings, "deadlock") == any(collisions)
     assert blamed(by_release, r"by the release, the (\w+)'s delete races") == losing
     assert blamed(observed, r"the (\w+)'s racing delete ran") == losing
     if is_mysql:
@@ -90,4 +101,4 @@ def test_postgresql_has_no_deadlock_while_tasks_defer_wake_and_time_out(site, un
         site.defer_all(tasks)
         site.wake_all(tasks)
 
-    assert (site.deadlocks, set(errors), site.lost()) == (0, {None}, 0)
+    assert (site.deadlocks(), set(errors), site.lost()) == (0, {None}, 0)

@@ -16,6 +16,7 @@ UPDATE task_instance SET state = 'scheduled', next_method = '__fail__', trigger_
 WHERE state = 'deferred' AND trigger_timeout < :now
 """
 ROW_LOCK_WAITS = "SHOW GLOBAL STATUS LIKE 'Innodb_row_lock_waits'"
+DEADLOCKS = "SELECT count FROM information_schema.innodb_metrics WHERE name = 'lock_deadlocks'"
 HOLDERS = ("asset_trigger", "asset_watcher", "callback", "deadline")
 
 
@@ -25,8 +26,7 @@ class Deferrals:
         self.airflow = Airflow(database)
         self.tables = self.airflow.tables
         self.airflow.start_run(**RUN, without=("extract", "wait", "publish"))
-        self.deadlocks = 0
-        """Those that this side lost."""
+        self._deadlocks_before = self._server_deadlocks()
         self._tasks = 0
         if database.server.dialect == "mysql":
             self.airflow.sql("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
@@ -55,6 +55,10 @@ class Deferrals:
     def park(self, count):
         """Deferred tasks that never wake. The race lasts as long as the scan of their triggers."""
         self.add_tasks("deferred", self.add_triggers(count))
+
+    def analyze(self):
+        keyword = "TABLE" if self.tables.dialect == "mysql" else ""
+        self.airflow.sql(f'ANALYZE {keyword} task_instance, "trigger"')
 
     def lock(self, task):
         self.tables.execute(f"SELECT pid FROM task_instance WHERE {TASK} FOR UPDATE", task=task)
@@ -104,6 +108,16 @@ class Deferrals:
     def lost(self):
         return self._tasks - self.airflow.sql("SELECT COUNT(*) FROM task_instance")[0][0]
 
+    def deadlocks(self):
+        """By the server's count, as Airflow hides those that it retries."""
+        return self._server_deadlocks() - self._deadlocks_before
+
+    def _server_deadlocks(self):
+        if self.tables.dialect == "postgresql":
+            # Its statistics lag; its log does not.
+            return self.database.server.error_log.read_text().count("deadlock detected")
+        return self.airflow.sql(DEADLOCKS)[0][0]
+
     def row_lock_waits(self):
         """Since the server started. Only InnoDB counts them."""
         is_innodb = self.tables.dialect == "mysql"
@@ -123,7 +137,6 @@ class Deferrals:
         except sa.exc.OperationalError as error:
             if "deadlock" not in str(error).lower():
                 raise
-            self.deadlocks += 1
             self.tables.execute("ROLLBACK")
 
     def _insert(self, table, rows):

@@ -76,12 +76,12 @@ def _deadlock_in(process: Process, site: Site) -> Exposure:
     if site.is_guarded(process):
         return _guarded(process)
     if ages := [age for form, age in site.running[process].items() if form is not Form.GUARD]:
-        detail = f"the {process}'s own clean-up, which can deadlock, ran {min(ages):.0f} s ago"
+        detail = f"the {process}'s own clean-up, which waits for locks, ran {min(ages):.0f} s ago"
         return Exposure(Exposed.YES, detail)
     by_release = f"by the release, the {process}'s clean-up"
     if site.is_newer_than_known:
         return Exposure(Exposed.POSSIBLY, f"{by_release} has not been measured")
-    return Exposure(Exposed.YES, f"{by_release} can deadlock")
+    return Exposure(Exposed.YES, f"{by_release} waits for locks")
 
 
 def _guarded(process: Process) -> Exposure:
