@@ -18,6 +18,7 @@ import sys
 import time
 from typing import Any, Callable
 
+import airflow
 from airflow import settings
 from airflow.plugins_manager import AirflowPlugin
 
@@ -93,7 +94,7 @@ class CleanUp:
         if release >= (3, 4, 0):
             stale.append("working_set IS NULL")  # An archived try, which holds no trigger.
         if release >= (3, 4, 1):
-            stale.append("state IS NULL")
+            stale.append("state IS NULL")  # Earlier releases leave a cleared task its trigger.
         # Task instances, and whichever of assets, callbacks and deadlines this release has.
         unused = [
             NO_REFERENCE.format(
@@ -110,7 +111,7 @@ class CleanUp:
             "task_instance": name_of(task_instance),
             "key": ", ".join(self._key),
             "stale": " OR ".join(stale),
-            "unused": " AND ".join(sorted(unused, reverse=True)),
+            "unused": " AND ".join(sorted(unused, reverse=True)),  # task_instance comes first.
             "batch": BATCH,
         }
 
@@ -169,31 +170,35 @@ def is_recognised(release: tuple[int, ...], functions: list[Any]) -> bool:
     return any(first <= release <= last and found == known for first, last, known in KNOWN)
 
 
-def install() -> str | None:
-    """Replace the functions, or change nothing and return the reason."""
-    from airflow import __version__ as version
-    from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
-    from airflow.models import import_all_models
-    from airflow.models.taskinstance import TaskInstance
-    from airflow.models.trigger import Trigger
-
+def reason_to_stay_out(release: tuple[int, ...]) -> str | None:
     switch = os.environ.get("AIRFLOW_TI_GUARD", "").strip()
     if switch.lower() not in ("", "on", "true", "yes", "1"):
         return f"AIRFLOW_TI_GUARD is {switch!r}"
     dialect = settings.engine.dialect
     if dialect.name not in ("mysql", "mariadb"):
         return f"the database is {dialect.name}, not MySQL or MariaDB"
+    if not any(first <= release <= last for first, last, _ in KNOWN):
+        return f"it does not know Airflow {airflow.__version__}"
     if dialect.server_version_info is None:
         settings.engine.connect().close()
     if dialect.server_version_info < ((10, 6) if dialect.is_mariadb else (8, 0, 1)):
         return "the server has no SKIP LOCKED, which came with MySQL 8.0 and MariaDB 10.6"
-    release = tuple(map(int, re.findall(r"\d+", version)[:3]))
-    if not any(first <= release <= last for first, last, _ in KNOWN):
-        return f"it does not know Airflow {version}"
+    return None
+
+
+def install(release: tuple[int, ...]) -> str | None:
+    """Replace the functions, or change nothing and return the reason."""
+    from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
+    from airflow.models import import_all_models
+    from airflow.models.taskinstance import TaskInstance
+    from airflow.models.trigger import Trigger
+
+    if Trigger.clean_unused.__module__ == __name__:
+        return None  # Airflow and its Task SDK each load plugins.
     sweep = getattr(SchedulerJobRunner, "_remove_unreferenced_triggers", None)  # From 3.1
     batch = getattr(Trigger, "_delete_unused_batch", None)  # From 3.4
     if not is_recognised(release, [each for each in (Trigger.clean_unused, batch, sweep) if each]):
-        return f"the trigger clean-up of this Airflow {version} is not the published one"
+        return f"the trigger clean-up of Airflow {airflow.__version__} is not the published one"
 
     import_all_models()
     clean_up = CleanUp(release, Trigger.__table__, TaskInstance.__table__)
@@ -208,6 +213,7 @@ def install() -> str | None:
     Trigger.clean_unused = classmethod(clean_unused)
     if sweep:
         SchedulerJobRunner._remove_unreferenced_triggers = remove_unreferenced_triggers
+    log.info("ti-guard %s has replaced Airflow's trigger clean-up.", __version__)
     return None
 
 
@@ -229,10 +235,9 @@ class TiGuard(AirflowPlugin):  # type: ignore[misc]
         if not may_clean_up():
             return
         try:
-            reason = install()
+            release = tuple(map(int, re.findall(r"\d+", airflow.__version__)[:3]))
+            reason = reason_to_stay_out(release) or install(release)
         except Exception as error:
             reason = f"it failed with {type(error).__name__}"  # The message could hold a URL.
         if reason:
             log.warning("ti-guard %s changes nothing: %s.", __version__, reason)
-        else:
-            log.info("ti-guard %s has replaced Airflow's trigger clean-up.", __version__)

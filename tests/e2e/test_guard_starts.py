@@ -13,7 +13,8 @@ from tests.support.servers import start_server
 
 
 @pytest.mark.parametrize("release", ["2.11.2", "3.4.0"])
-def test_they_start_and_clean_up_with_the_guard(tmp_path, release):
+@pytest.mark.parametrize("lazy_plugins", [True, False])
+def test_they_start_and_clean_up_with_the_guard(tmp_path, release, lazy_plugins):
     with contextlib.ExitStack() as stack:
         database = stack.enter_context(start_server("mysql-8.0")).create_database(release=None)
         airflow = airflow_release.configure(
@@ -21,6 +22,7 @@ def test_they_start_and_clean_up_with_the_guard(tmp_path, release):
             with_guard(tmp_path),
             database,
             core__executor="LocalExecutor",
+            core__lazy_load_plugins=lazy_plugins,
             core__parallelism=1,
             scheduler__parsing_cleanup_interval=2,
         )

@@ -51,6 +51,17 @@ def test_it_works_when_installed(installed, lobby, tmp_path, release, processes,
     assert AT_WORK in line
 
 
+def test_a_second_loading_changes_and_logs_nothing(lobby, tmp_path):
+    with CleanUps("3.3.1", with_guard(tmp_path), lobby) as airflow:
+        assert (airflow.start_job(), len(airflow.guard_log())) == (BOTH, 1)
+        loaded = airflow.evaluate(
+            "from airflow.sdk import plugins_manager\n"
+            "result = [plugin.name for plugin in plugins_manager._get_plugins()[0]]"
+        )
+
+        assert (loaded, airflow.guard_log()) == (["ti_guard"], [])
+
+
 def test_one_variable_turns_it_off(lobby, tmp_path):
     replaced, line = outcome(with_guard(tmp_path), lobby, AIRFLOW_TI_GUARD="off")
 
