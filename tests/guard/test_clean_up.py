@@ -79,7 +79,8 @@ def test_it_loses_no_row_and_has_no_deadlock_in_the_race(site, guarded, flavor):
 @both_kinds
 def test_it_passes_over_what_is_locked_and_takes_it_later(site, guarded, flavor):
     site = site(flavor)
-    _unused, locked, being_held = site.add_triggers(3)
+    # With most triggers unused, a server that may choose would scan them all.
+    locked, being_held, *_unused = site.add_triggers(300)
     stale, locked_stale = site.add_tasks("success", stale_ids := site.add_triggers(2))
     waking = site.add_tasks("deferred", waking_ids := site.add_triggers(1))[0]
     deferring, claiming = site.add_tasks("running", [None, None])
