@@ -46,9 +46,7 @@ def test_the_guard_arrives_and_a_redeploy_drops_it(database, guarded, unguarded,
     guarded.clean("triggerer")
     found, findings = levels(created)
     assert found == ["warning", "warning", "info", "ok"]
-    assert findings["guard"]["detail"] == (
-        "The guard is at work in the triggerer, and not in the scheduler."
-    )
+    assert findings["guard"]["detail"] == ("At work in the triggerer. Not in the scheduler.")
 
     guarded.clean()
     assert levels(created)[0] == ["ok"] * 4
@@ -58,7 +56,7 @@ def test_the_guard_arrives_and_a_redeploy_drops_it(database, guarded, unguarded,
     unguarded.clean("scheduler")
     found, findings = levels(created)
     assert found == ["warning", "warning", "warning", "ok"]
-    assert "gone from the scheduler" in findings["guard"]["detail"]
+    assert "Gone from the scheduler" in findings["guard"]["detail"]
 
 
 @on_3_3_1
@@ -70,7 +68,7 @@ def test_one_copy_without_the_guard_is_enough_to_be_exposed(database, guarded, u
     found, findings = levels(created)
 
     assert found == ["warning", "warning", "warning", "ok"]
-    assert "missing from a triggerer" in findings["guard"]["detail"]
+    assert "One triggerer has it, but another" in findings["guard"]["detail"]
 
 
 @on_3_3_1

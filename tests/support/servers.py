@@ -278,6 +278,8 @@ class MySQL(Server):
                 with contextlib.suppress(sa.exc.DBAPIError):
                     connection.exec_driver_sql(f"KILL {session}")
         self.administer(f"DROP DATABASE {database.name}", f"DROP USER IF EXISTS {database.reader}")
+        # Digests outlive their database, and would fill the table that later tests read.
+        self.administer("TRUNCATE TABLE performance_schema.events_statements_summary_by_digest")
 
 
 class MariaDB(MySQL):

@@ -60,7 +60,8 @@ def _race_in(process: Process, site: Site) -> Exposure:
         return Exposure(Exposed.NO, f"{by_release} does not race without row-level locking")
     if site.release.is_within(racing):
         return Exposure(Exposed.YES, f"{by_release} races")
-    return Exposure(Exposed.POSSIBLY, f"{by_release} races if this is {named}")
+    detail = f"{by_release} may race (it does in {named}: set airflow.release to be sure)"
+    return Exposure(Exposed.POSSIBLY, detail)
 
 
 def _deadlock(site: Site) -> Exposure:

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from ti_watchdog.deadlocks.visibility import Visibility as Finding
 from ti_watchdog.doctor.site import Site
-from ti_watchdog.metadb.cleanups import DIGEST_COLUMNS, DIGEST_TABLE, Form, Obstacle
+from ti_watchdog.metadb.cleanups import DIGEST_COLUMNS, DIGEST_TABLE, Form, Obstacle, Process
 from ti_watchdog.metadb.release import named_release
 
 RUN_ON = (
@@ -32,31 +32,33 @@ def advice_to_install(site: Site) -> str:
 
 
 def guard_finding(site: Site) -> Finding:
-    states, is_amiss = [], False
-    for process, running in site.running.items():
-        last_ran = site.sightings.ages.get(process, {}).get(Form.GUARD)
-        if site.is_guarded(process):
-            states.append(f"at work in the {process}")
-        elif not running:
-            states.append(f"not known for the {process}")
-        elif last_ran is None:
-            states.append(f"not in the {process}")
-        else:
-            is_amiss = True
-            states.append(
-                f"missing from a {process} that ran just now, though another has it"
-                if Form.GUARD in running
-                else f"gone from the {process}, where it last ran "
-                f"{timedelta(seconds=round(last_ran))} ago"
-            )
-    detail = f"The guard is {', and '.join(states)}."
-    if is_amiss:
+    detail = " ".join(_state_in(process, site) for process in site.running)
+    if any(_has_lapsed(process, site) for process in site.running):
         fix = (
-            "Unless a roll-out is under way, find the process's log line with 'ti-guard', which "
-            "gives the reason. With no such line, a redeploy has dropped the plugin."
+            "After a roll-out, wait three minutes. Then look in the process's log for 'ti-guard', "
+            "which gives the reason. With no such line, a redeploy has dropped the plugin."
         )
         return Finding("guard", "warning", detail, fix)
     return Finding("guard", "ok" if all(map(site.is_guarded, site.running)) else "info", detail)
+
+
+def _has_lapsed(process: Process, site: Site) -> bool:
+    """The process has run the guard within a day, and now runs Airflow's own clean-up."""
+    had_it = Form.GUARD in site.sightings.ages.get(process, {})
+    return had_it and bool(site.running[process]) and not site.is_guarded(process)
+
+
+def _state_in(process: Process, site: Site) -> str:
+    if site.is_guarded(process):
+        return f"At work in the {process}."
+    if not site.running[process]:
+        return f"Not known for the {process}."
+    if not _has_lapsed(process, site):
+        return f"Not in the {process}."
+    if Form.GUARD in site.running[process]:
+        return f"One {process} has it, but another ran without it just now."
+    age = timedelta(seconds=round(site.sightings.ages[process][Form.GUARD]))
+    return f"Gone from the {process}, where it last ran {age} ago."
 
 
 def digests_finding(site: Site, account: str) -> Finding:
