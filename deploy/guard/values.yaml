@@ -110,8 +110,10 @@ extraConfigMaps:
         # Nothing can come to refer to a locked trigger, and a new statement sees all that does already.
         STILL_UNUSED = """
         SELECT id FROM {trigger} AS ti_guard FORCE INDEX (PRIMARY) WHERE id IN ({ids}) AND {unused}"""
+        # A DELETE does not obey FORCE INDEX. The first comment holds MariaDB to the key, the second MySQL.
         DELETE_TRIGGERS = """
-        DELETE ti_guard FROM {trigger} AS ti_guard FORCE INDEX (PRIMARY) WHERE id IN ({ids})"""
+        /*M! SET STATEMENT sql_safe_updates = 1 FOR */
+        DELETE /*+ INDEX(`trigger` PRIMARY) */ FROM {trigger} WHERE id IN ({ids})"""
         NO_REFERENCE = "(SELECT 1 FROM {table} {index} WHERE {column} = ti_guard.id LIMIT 1) IS NULL"
 
         # A write cannot skip another session's lock on a gap in an index. It gives up on one instead.

@@ -38,7 +38,7 @@ ISSUERS = {
     ],
     "unknown: airflow_ti_guard": [
         "UPDATE task_instance AS ti_guard FORCE INDEX (PRIMARY) SET trigger_id = NULL WHERE id = 1",
-        "DELETE ti_guard FROM `trigger` AS ti_guard FORCE INDEX (PRIMARY) WHERE id IN (4, 5)",
+        "SELECT id FROM `trigger` AS ti_guard WHERE id IN (4, 5) FOR UPDATE SKIP LOCKED",
     ],
     "triggerer: assign_unassigned": ["UPDATE `trigger` SET triggerer_id=3 WHERE id IN (1)"],
     "triggerer: submit_event": [EVENT, EVENT.partition("}")[0]],

@@ -1,8 +1,23 @@
+"""Which releases and servers a test runs on."""
+
 import pytest
 
+from tests.support.airflow_release import BUILDS
+
+# Between them these send every form of both clean-ups, and have every kind of primary key.
+ONE_OF_EACH_FORM = ("2.7.3", "3.1.7", "3.3.1", "3.4.1")
 MARIADB = pytest.param("mariadb-10.11", marks=pytest.mark.system)
 
 
 def only(*releases):
-    """In place of every release."""
-    return pytest.mark.parametrize("release", releases, indirect=True, scope="module")
+    return pytest.mark.parametrize("release", releases)
+
+
+def every_release_and(*other_servers):
+    """Every release on MySQL 8.0, and one of each form on the other servers."""
+    pairs = [
+        pytest.param(release, flavor, marks=[pytest.mark.system] if "mariadb" in flavor else [])
+        for release in BUILDS
+        for flavor in ("mysql-8.0", *(other_servers if release in ONE_OF_EACH_FORM else ()))
+    ]
+    return pytest.mark.parametrize(("release", "flavor"), pairs)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.guard.marks import MARIADB, only
+from tests.guard.marks import every_release_and, only
 
-both_kinds = pytest.mark.parametrize("flavor", ["mysql-8.0", MARIADB])
+both_kinds = every_release_and("mariadb-10.11")
 BATCH = 500
 TOUCHED = "SELECT task_id FROM task_instance WHERE updated_at IS NOT NULL"
 
@@ -79,9 +79,9 @@ def test_it_loses_no_row_and_has_no_deadlock_in_the_race(site, guarded, flavor):
 @both_kinds
 def test_it_passes_over_what_is_locked_and_takes_it_later(site, guarded, flavor):
     site = site(flavor)
-    # With most triggers unused, a server that may choose would scan them all.
+    # With most rows due, a server that may choose would scan them all.
     locked, being_held, *_unused = site.add_triggers(300)
-    stale, locked_stale = site.add_tasks("success", stale_ids := site.add_triggers(2))
+    locked_stale, *stale = site.add_tasks("success", stale_ids := site.add_triggers(100))
     waking = site.add_tasks("deferred", waking_ids := site.add_triggers(1))[0]
     deferring, claiming = site.add_tasks("running", [None, None])
     waits = site.row_lock_waits()
@@ -95,8 +95,9 @@ def test_it_passes_over_what_is_locked_and_takes_it_later(site, guarded, flavor)
     site.tables.commit()
 
     assert (site.row_lock_waits(), guarded.guard_log()) == (waits, [])
-    assert site.trigger_ids() == {locked, being_held, stale_ids[1], *waking_ids, new}
-    assert [site.references()[task] for task in (stale, locked_stale)] == [None, stale_ids[1]]
+    assert site.trigger_ids() == {locked, being_held, stale_ids[0], *waking_ids, new}
+    references = site.references()
+    assert (references[locked_stale], set(map(references.get, stale))) == (stale_ids[0], {None})
     guarded.clean()
     assert (site.trigger_ids(), site.lost()) == ({being_held, new}, 0)
 

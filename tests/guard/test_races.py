@@ -3,14 +3,11 @@
 import re
 import threading
 
-import pytest
-
-from tests.guard.marks import MARIADB
+from tests.guard.marks import ONE_OF_EACH_FORM, every_release_and, only
 from tests.support.cleanups import PROCESSES
 from tests.support.daemon import doctor
 from tests.support.processes import wait_for
 
-SERVERS = ["mysql-8.0", "mysql-8.4", "mysql-9", MARIADB, "postgresql"]
 LOSE_ROWS_ON_MYSQL = {
     "3.2.2": {"scheduler"},
     "3.3.0": {"scheduler"},
@@ -56,7 +53,7 @@ def is_exposed(findings, fault):
     return {"Exposed": True, "Not exposed": False}[verdict]
 
 
-@pytest.mark.parametrize("flavor", SERVERS)
+@every_release_and("mysql-8.4", "mysql-9", "mariadb-10.11", "postgresql")
 def test_doctor_says_what_the_race_shows(site, unguarded, release, flavor):
     site, is_mysql = site(flavor), flavor.startswith("mysql")
     database = site.database
@@ -92,6 +89,7 @@ def test_doctor_says_what_the_race_shows(site, unguarded, release, flavor):
         assert not blamed(observed, "by the release")
 
 
+@only(*ONE_OF_EACH_FORM)
 def test_postgresql_has_no_deadlock_while_tasks_defer_wake_and_time_out(site, unguarded):
     site = site("postgresql")
     site.park(1000)

@@ -21,7 +21,7 @@ SENT, LOGGED = [], []
 
 @sa.event.listens_for(sa.engine.Engine, "after_cursor_execute")
 def note_statement(connection, cursor, statement, *_):
-    SENT.append([statement.split()[0], cursor.rowcount])
+    SENT.append([statement.split("FOR */")[-1].split()[0], cursor.rowcount])
 
 
 @sa.event.listens_for(sa.engine.Engine, "commit")

@@ -151,7 +151,7 @@ _KEY = "id dag_id task_id"
 
 # The first match wins. A signature names its operations in this order: add rows, never move them.
 RULES = (
-    Rule(GUARD, "select update delete", f"{_TI} trigger", head="ti_guard"),
+    Rule(GUARD, "select update", f"{_TI} trigger", head="ti_guard"),
     Rule(TRIGGER_CLEANUP, "update", _TI, {"trigger_id": "null"}, True, tail="state trigger_id"),
     Rule(TRIGGER_DELETE, "delete", "trigger", first_test="id", lists_values=True),
     Rule(TRIGGER_DELETE, "select", "trigger", tail="not exists task_instance for update"),
