@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from tests.export.receiver import Receiver
 from tests.support.processes import Process, request, wait_for
+from tests.support.receiver import Receiver
 from tests.support.servers import HOST, free_port, start_server
 from tests.web.scene import build_scene, commit
 from ti_watchdog.checks import batched

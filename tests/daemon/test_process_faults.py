@@ -8,10 +8,8 @@ import shutil
 import signal
 import socket
 import sqlite3
-import sys
 import time
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 
@@ -157,8 +155,6 @@ def test_a_stalled_reader_of_stdout_delays_only_the_lines(daemon, ledger):
 def test_our_clock_differs_from_the_servers_and_is_then_set_back(
     airflow, ledger, start, monkeypatch, hours, verdict
 ):
-    launcher = [sys.executable, Path(__file__).with_name("skewed_clock.py")]
-    monkeypatch.setattr("tests.support.daemon.COMMAND", launcher)
     monkeypatch.setenv("SKEW_HOURS", hours)
     triggerer = airflow.add_job("TriggererJob")
     ledger.run.defer("wait", 299, airflow.now() + timedelta(hours=1), triggerer_id=triggerer)

@@ -251,30 +251,10 @@ def test_the_daemon_audits_its_window_and_no_further(stage):
     assert "last_audit_timestamp_seconds" in watch.readings
 
 
-def start_loop(airflow, passes):
-    body = ("body.first", "body.second", "body.__loop_gate")
-    run = airflow.start_run("looped", without=body)
-    loop = run.region("body")
-    for iteration in range(1, passes + 1):
-        expansion = run.region("body.second", loop, iteration)
-        rows = [(body[0], loop, iteration), (body[2], loop, iteration)]
-        for task, region, index in [*rows, (body[1], expansion, 0), (body[1], expansion, 1)]:
-            airflow.tables.insert(
-                "task_instance",
-                **run.name,
-                id=airflow.tables.uuid(),
-                task_id=task,
-                region_id=airflow.tables.compact_uuid(region),
-                region_index=index,
-                dag_version_id=run.version.id,
-            )
-    airflow.tables.commit()
-
-
 @pytest.mark.parametrize("flavor", ["mysql-8.0", "postgresql", "sqlite"])
 def test_an_iteration_of_a_loop_is_no_map_index(stage, flavor):
     airflow, watch = stage(flavor, "3.4.1")
-    start_loop(airflow, passes=2)
+    airflow.start_loop(passes=2)
     watch.poll()
     assert watch.incidents() == []
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from tests.deadlocks.saved import STATUS
-from tests.export.receiver import Receiver
 from tests.support.airflow_db import Airflow
 from tests.support.processes import request, wait_for
+from tests.support.receiver import Receiver
 from tests.support.servers import free_port
 from tests.web.scene import commit, loss, resolved, serving
 from ti_watchdog.config.load import load_settings

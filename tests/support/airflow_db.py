@@ -164,6 +164,26 @@ class Airflow:
         return run
 
     @committed
+    def start_loop(self, run_id=None, *, passes):
+        """A run of Airflow 3.4 whose loop has made these passes."""
+        body = ("body.first", "body.second", "body.__loop_gate")
+        run = self.start_run("looped", run_id, without=body)
+        loop = run.region("body")
+        for iteration in range(1, passes + 1):
+            expansion = run.region("body.second", loop, iteration)
+            rows = [(body[0], loop, iteration), (body[2], loop, iteration)]
+            for task, region, index in [*rows, (body[1], expansion, 0), (body[1], expansion, 1)]:
+                self.tables.insert(
+                    "task_instance",
+                    **run.name,
+                    id=self.tables.uuid(),
+                    task_id=task,
+                    region_id=self.tables.compact_uuid(region),
+                    region_index=index,
+                    dag_version_id=run.version.id,
+                )
+
+    @committed
     def log(self, event, **columns):
         self.tables.insert("log", event=event, dttm=self.now(), extra="SECRET-extra", **columns)
 

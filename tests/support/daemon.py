@@ -4,10 +4,12 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
 from importlib.resources import files
+from pathlib import Path
 
 import jsonschema
 from click.testing import CliRunner
@@ -18,6 +20,7 @@ from tests.support.servers import free_port
 from ti_watchdog.cli import main
 
 COMMAND = [sys.executable, "-m", "ti_watchdog"]
+ON_SKEWED_CLOCK = [sys.executable, "-P", Path(__file__).with_name("skewed_clock.py")]
 INCIDENT = jsonschema.Draft202012Validator(
     json.loads(files("ti_watchdog").joinpath("incident.schema.json").read_text())
 )
@@ -32,9 +35,13 @@ def environment(settings=(), **variables):
     return kept | variables
 
 
+def _command(variables):
+    return ON_SKEWED_CLOCK if "SKEW_HOURS" in variables else COMMAND
+
+
 def cli(*arguments, settings=(), **variables):
     return subprocess.run(
-        [*COMMAND, *map(str, arguments)],
+        [*_command(variables), *map(str, arguments)],
         capture_output=True,
         text=True,
         check=False,
@@ -43,10 +50,13 @@ def cli(*arguments, settings=(), **variables):
     )
 
 
+def in_process(*arguments, settings=()):
+    """As `cli`, and quicker."""
+    return CliRunner().invoke(main, list(map(str, arguments)), env=environment(settings))
+
+
 def invoke(command, url, *arguments, settings=()):
-    """A command in this process, which is quicker."""
-    variables = environment(settings)
-    return CliRunner().invoke(main, [command, "--db-url", url, *arguments], env=variables)
+    return in_process(command, "--db-url", url, *arguments, settings=settings)
 
 
 def doctor(url, *arguments, settings=()):
@@ -73,9 +83,15 @@ class Daemon:
         self._arguments += ["--db-url", url] if url else []
         self.start()
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
     def start(self):
         self.process = subprocess.Popen(
-            [*COMMAND, "run", *self._arguments],
+            [*_command(self._environment), "run", *self._arguments],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             env=self._environment,
@@ -112,17 +128,18 @@ class Daemon:
     def events(self, name):
         return [entry for entry in map(json.loads, self.lines[:]) if entry["event"] == name]
 
-    def get(self, path):
-        return request(f"http://127.0.0.1:{self.port}{path}")
+    def get(self, path, token=None):
+        return request(f"http://127.0.0.1:{self.port}{path}", token=token)
 
     def metric(self, name, **labels):
         """The sum of the matching series, or None if there is none."""
         status, text = self.get("/metrics")
+        lines = re.findall(rf"^airflow_watchdog_{name}[ {{].*\n", text, re.MULTILINE)
         values = [
             sample.value
-            for family in text_string_to_metric_families(text if status == 200 else "")
+            for family in text_string_to_metric_families("".join(lines) if status == 200 else "")
             for sample in family.samples
-            if sample.name == f"airflow_watchdog_{name}" and labels.items() <= sample.labels.items()
+            if labels.items() <= sample.labels.items()
         ]
         return sum(values) if values else None
 

@@ -8,6 +8,6 @@ import time_machine
 
 from ti_watchdog.cli import main
 
-clock = time_machine.travel(time.time() + 3600 * int(os.environ["SKEW_HOURS"])).start()
+clock = time_machine.travel(time.time() + 3600 * float(os.environ["SKEW_HOURS"])).start()
 signal.signal(signal.SIGUSR1, lambda *_: clock.shift(-3600))
 main()

@@ -1,0 +1,111 @@
+"""A program that was written against a release keeps working. Additions are allowed."""
+
+import json
+from importlib.metadata import entry_points
+from importlib.resources import files
+
+import pytest
+import yaml
+
+from tests.deploy.charts import CHART
+from tests.released import interface
+from tests.released.commands import commands
+from tests.released.pinned import differences, read_json, read_lines
+from tests.support.daemon import cli, doctor, in_process
+from tests.support.programs import CHECKOUT
+from ti_watchdog import __version__
+from ti_watchdog.cli import main
+
+CHECK_CONFIG = ("run", "--check-config", "--db-url", "sqlite:///airflow.db")
+
+
+@pytest.fixture
+def released(pinned):
+    return read_json(pinned / "interface.json")
+
+
+def read_yaml(path):
+    return yaml.safe_load(path.read_text())
+
+
+def flattened(section, prefix=""):
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def test_the_python_names_are_where_they_were():
+    (script,) = entry_points(group="console_scripts", name="ti-watchdog")
+    schema = json.loads(files("ti_watchdog").joinpath("incident.schema.json").read_text())
+
+    assert (script.value, script.load()) == ("ti_watchdog.cli:main", main)
+    assert cli("--version").stdout == f"ti-watchdog, version {__version__}\n"
+    assert schema["properties"]["schema_version"] == {"const": 1}
+
+
+def test_commands_take_what_they_took(released):
+    assert differences(released["commands"], commands()) == []
+
+
+def test_exit_codes_mean_what_they_meant(released, richest_site):
+    today = interface.exit_codes(richest_site, lambda *words: in_process(*words).exit_code)
+
+    assert differences(released["exit_codes"], today) == []
+
+
+def test_doctor_gives_the_same_findings_and_fields(released, richest_site):
+    _, findings = doctor(richest_site.database.reader_url)
+
+    today = {name: dict.fromkeys(finding, True) for name, finding in findings.items()}
+    assert differences(released["doctor"], today) == []
+
+
+def test_settings_keep_their_defaults(pinned):
+    """Another test holds the example file to the settings."""
+    today = read_yaml(CHECKOUT / "config.example.yaml")
+
+    assert differences(read_yaml(pinned / "config.yaml"), today) == []
+
+
+def test_every_setting_is_taken_from_a_file_and_from_the_environment(pinned):
+    settings = {
+        key: ",".join(value) if isinstance(value, list) else value
+        for key, value in flattened(read_yaml(pinned / "config.yaml"))
+        if value
+    }
+
+    assert in_process(*CHECK_CONFIG, "--config", pinned / "config.yaml").exit_code == 0
+    assert in_process(*CHECK_CONFIG, settings=settings).exit_code == 0
+    refusal = in_process(*CHECK_CONFIG, settings={"poll.interval": "soon"})
+    assert (refusal.exit_code, "TI_WATCHDOG__POLL__INTERVAL" in refusal.stderr) == (2, True)
+
+
+def test_routes_answer_as_they_did(released, richest_site):
+    incident = read_lines(richest_site.folder / "export.jsonl")[0]
+
+    assert differences(released["routes"], interface.routes(richest_site, incident["id"])) == []
+
+
+@pytest.mark.parametrize("flavor", ["sqlite", "mysql-8.0", "postgresql"])
+def test_metrics_keep_their_names_types_and_labels(released, richest_site, database, flavor):
+    watched = richest_site.database if flavor == "sqlite" else database(flavor)
+
+    assert differences(released["metrics"][flavor], interface.metrics(richest_site, watched)) == []
+
+
+def test_alerts_keep_their_names_and_labels(released):
+    assert differences(released["alerts"], interface.alerts(CHART)) == []
+
+
+def test_chart_values_keep_their_defaults(pinned):
+    today = read_yaml(CHART / "values.yaml")
+
+    assert differences(read_yaml(pinned / "chart-values.yaml"), today) == []
+
+
+def test_chart_values_have_the_effect_that_they_had(released):
+    chart = released["chart"]
+
+    assert differences(chart["manifests"], interface.manifests(CHART, chart["values"])) == []

@@ -1,0 +1,208 @@
+"""What a release stored opens whole, and today's code goes on from it as that release did."""
+
+import csv
+import io
+import json
+import re
+
+import jsonschema
+import pytest
+
+from tests.deadlocks.collisions import Collider, add_overdue_deferred_task
+from tests.released.pinned import ORPHAN_CAUSES, by_id, differences, read_json, read_lines
+from tests.support.daemon import INCIDENT, in_process
+
+NAMES = ("on-call", "reloaded by hand", "acme", "lost_twice", "node-1", "gpu")
+
+
+def output(*arguments):
+    result = in_process(*arguments)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def stored(site, command, *arguments):
+    return output("incidents", command, "--state-dir", site.state_dir, *arguments)
+
+
+def exported(site):
+    return by_id(read_lines(site.folder / "export.jsonl"))
+
+
+def without_advice(incident):
+    """Advice on a deadlock follows what is known of Airflow, so its sentences may change."""
+    assert incident["evidence"]["advice"]
+    return incident | {"evidence": incident["evidence"] | {"advice": []}}
+
+
+def assert_as_released(site, released, today):
+    """The same ids, fields and values, in a shape that the release's own schema accepts."""
+    assert today.keys() == released.keys()
+    assert differences(site.timeless(released), site.timeless(today)) == []
+    schema = jsonschema.Draft202012Validator(read_json(site.folder.parent / "incident.schema.json"))
+    for incident in today.values():
+        schema.validate(incident)
+
+
+def test_the_record_has_every_kind_in_every_status(richest_site):
+    incidents = exported(richest_site).values()
+
+    assert {(each["kind"], each["status"]) for each in incidents} == {
+        ("deadlock", "resolved"),  # An event: it is never stored as open or acknowledged.
+        *(
+            (kind, status)
+            for kind in ("vanished_task_instance", "orphaned_trigger")
+            for status in ("open", "acknowledged", "resolved")
+        ),
+    }
+    assert {each["cause"] for each in incidents} >= set(ORPHAN_CAUSES)
+
+
+def test_released_incidents_fit_todays_schema(pinned):
+    incidents = [each for path in pinned.rglob("*.jsonl") for each in read_lines(path)]
+
+    assert incidents
+    for incident in incidents:
+        INCIDENT.validate(incident)
+
+
+def test_every_incident_is_exported_as_the_release_exported_it(site):
+    site.restore_state()
+    released = read_lines(site.folder / "export.jsonl")
+
+    lines = [json.loads(line) for line in stored(site, "export").splitlines()]
+    assert differences(released, lines) == []
+    assert json.loads(stored(site, "export", "--format", "json")) == lines
+    assert json.loads(stored(site, "list", "--format", "json")) == lines
+    assert json.loads(stored(site, "show", "--format", "json", *by_id(released))) == lines
+
+
+def test_the_columns_of_a_csv_export_keep_their_places(site):
+    site.restore_state()
+    released = list(csv.reader(io.StringIO((site.folder / "export.csv").read_text())))
+
+    today = csv.reader(io.StringIO(stored(site, "export", "--format", "csv")))
+    assert [row[: len(released[0])] for row in today] == released
+
+
+def test_an_anonymized_export_hides_what_the_release_hid(site):
+    site.restore_state()
+    released = read_lines(site.folder / "anonymized.jsonl")
+
+    today = [json.loads(line) for line in stored(site, "export", "--anonymize").splitlines()]
+    for incident in (*released, *today):
+        # 4ee6ee5 left a team's name in. Hiding more than a release did breaks no promise.
+        (incident["evidence"].get("trigger") or {}).pop("team_name", None)
+    assert differences(released, today) == []
+
+
+@pytest.mark.parametrize("form", ["html", "markdown", "csv", "json"])
+def test_every_document_renders_with_and_without_names(richest_site, form):
+    plain = stored(richest_site, "export", "--format", form)
+    anonymized = stored(richest_site, "export", "--format", form, "--anonymize")
+
+    ids = exported(richest_site).keys()
+    shown = {each for each in ids if each in plain and each in anonymized}
+    # Markdown gives totals, and examples of each kind.
+    assert {each[0] for each in shown} == set("vod") if form == "markdown" else shown == ids
+    assert [name for name in NAMES if name in plain]
+    assert [name for name in NAMES if name in anonymized] == []
+
+
+def test_the_terminal_shows_every_incident(site):
+    site.restore_state()
+    table = stored(site, "list")
+
+    for incident_id, incident in exported(site).items():
+        assert incident_id[:8] in table
+        assert incident["summary"] in " ".join(stored(site, "show", incident_id).split())
+
+
+def test_every_incident_has_its_page_and_a_lost_row_its_graph(richest_site):
+    with richest_site.daemon() as daemon:
+        daemon.expect("state_up", 1)
+        status, overview = daemon.get("/")
+        assert status == 200
+        for incident_id, incident in exported(richest_site).items():
+            status, page = daemon.get(f"/incidents/{incident_id}")
+            assert (status, incident_id in page, incident_id in overview) == (200, True, True)
+            if incident["kind"] == "vanished_task_instance":
+                first_task = "make" if incident["dag_id"] == "mapped" else "extract"
+                assert any(first_task in svg for svg in re.findall("<svg.*?</svg>", page, re.S))
+            answer = json.loads(daemon.get(f"/api/v1/incidents/{incident_id}")[1])
+            assert differences(incident, answer) == []
+
+
+def test_a_restart_changes_nothing_keeps_the_counts_and_delivers_what_was_left_once(site):
+    site.restore_state()
+    released = read_json(site.folder / "on-restart.json") | {"incidents": exported(site)}
+    assert released["logged"]
+    assert released["posted"]
+
+    first = site.listen()
+    assert differences(released, first) == []
+    assert first["incidents"].keys() == released["incidents"].keys()
+    assert site.listen() == first | {"logged": [], "posted": []}
+
+
+def test_what_happened_while_it_was_down_is_judged_by_what_the_release_saw(site):
+    site.restore_state()
+    site.change_airflow()
+    before, changed = exported(site), by_id(read_lines(site.folder / "after-downtime.jsonl"))
+
+    today = site.watch()
+    assert_as_released(site, before | changed, today)
+    losses = [today[each]["evidence"] for each in today.keys() - before if each.startswith("v-")]
+    assert losses
+    for evidence in losses:
+        assert "memory" in evidence["witnesses"]
+        assert site.timeless(evidence["last_seen"]) == evidence["last_seen"]
+    for orphan in (each for each in before if each.startswith("o-")):
+        first_seen_at = before[orphan]["evidence"]["first_seen_at"]
+        assert today[orphan]["evidence"]["first_seen_at"] == first_seen_at
+
+
+def test_an_empty_state_directory_gives_the_same_incidents(site):
+    released = by_id(read_lines(site.folder / "without-state.jsonl"))
+
+    assert_as_released(site, released, site.watch())
+    unresolved = {key for key, each in exported(site).items() if each["status"] != "resolved"}
+    assert unresolved <= released.keys()
+
+
+def test_an_audit_gives_the_same_incidents(site):
+    assert_as_released(site, by_id(read_lines(site.folder / "audit.jsonl")), site.audit())
+
+
+def test_a_saved_deadlock_is_explained_alike_and_has_the_stored_id(pinned, richest_site):
+    (released,) = read_lines(pinned / "deadlock.jsonl")
+
+    (today,) = json.loads(output("deadlocks", pinned / "deadlock.txt", "--format", "json"))
+    released, today = (
+        without_advice(each) | {"detected_at": released["detected_at"]}
+        for each in (released, today)
+    )
+    assert_as_released(richest_site, by_id([released]), by_id([today]))
+    assert today["id"] in exported(richest_site)
+
+
+def test_deadlocks_are_counted_on_from_the_servers_count_that_was_stored(richest_site, mysql_db):
+    """The release had seen one. Of those since, the status text has only the last."""
+    (released,) = (each for each in exported(richest_site).values() if each["kind"] == "deadlock")
+    add_overdue_deferred_task(mysql_db)
+    with Collider(mysql_db) as collider:
+        for _ in range(3):
+            collider.upstream_deadlock()
+
+    settings = {"vanished.enabled": False, "triggers.enabled": False}
+    with richest_site.daemon(settings, mysql_db.reader_url) as daemon:
+        daemon.settle("deadlocks")
+        daemon.expect("uncaptured_deadlocks_total", daemon.metric("innodb_deadlocks_total") - 2)
+        assert daemon.metric("deadlock_reports_total") == 1
+        new, old = json.loads(daemon.get("/api/v1/incidents?kind=deadlock")[1])["incidents"]
+
+    assert differences(released, old) == []
+    changes = differences(released["evidence"], new["evidence"])
+    assert [change for change in changes if change.endswith(" is gone")] == []
+    assert new["evidence"]["signature"] == released["evidence"]["signature"]
+    assert_as_released(richest_site, {new["id"]: {}}, by_id([new]))
