@@ -107,9 +107,9 @@ class Site:
         url = url or self.database.reader_url
         return Daemon(url, self.state_dir, SETTINGS | dict(settings), **self._variables)
 
-    def watch(self):
+    def watch(self, settings=()):
         """The incidents, once the daemon has caught up."""
-        with self.daemon() as daemon:
+        with self.daemon(settings) as daemon:
             catch_up(daemon)
             return _incidents(daemon)
 

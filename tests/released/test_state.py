@@ -162,6 +162,15 @@ def test_what_happened_while_it_was_down_is_judged_by_what_the_release_saw(site)
         assert today[orphan]["evidence"]["first_seen_at"] == first_seen_at
 
 
+def test_a_suspicion_expires_by_the_time_that_the_release_stored(richest_site):
+    (suspected,) = (
+        each for each in exported(richest_site).values() if each["run_id"] == "suspected"
+    )
+
+    today = richest_site.watch({"vanished.suspected_expiry": "5m"})
+    assert [key for key in today if today[key]["resolution"] == "expired"] == [suspected["id"]]
+
+
 def test_an_empty_state_directory_gives_the_same_incidents(site):
     released = by_id(read_lines(site.folder / "without-state.jsonl"))
 
