@@ -9,7 +9,7 @@ ENV := $(VENV)/.development
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help demo lint test test-system bench config-example
+.PHONY: help demo lint test test-fast test-system bench config-example
 
 help: ## List the targets
 	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 20
@@ -35,11 +35,18 @@ lint: $(ENV) ## Run ruff on all code and strict mypy on the source
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# More workers than cores, as many tests wait for polls and time-outs.
+WORKERS ?= 4
+PYTEST := $(PYTHON) -m pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
+
 test: $(ENV) ## Run the tests, on real MySQL and PostgreSQL servers that it fetches
-	$(PYTHON) -m pytest -m 'not system' $(ARGS)
+	$(PYTEST) -m 'not system' $(ARGS)
+
+test-fast: $(ENV) ## Run the tests that need no server, no download and no Airflow
+	$(PYTEST) --fast $(ARGS)
 
 test-system: $(ENV) ## Run the tests that need Debian packages (docs/testing.md)
-	$(PYTHON) -m pytest -m system $(ARGS)
+	$(PYTEST) -m system $(ARGS)
 
 bench: $(ENV) ## Measure polls, memory and audit at production size
 	$(PYTHON) -m benchmarks.production_size $(ARGS)

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.deadlocks.collisions import Collider, add_overdue_deferred_task
+from tests.support.collisions import Collider, add_overdue_deferred_task
 from tests.support.processes import Process, request, run, wait_for
 from tests.support.programs import system_program
 from tests.support.servers import HOST, READER_PASSWORD, free_port, start_server

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from tests.support.processes import Process, request, wait_for
 from tests.support.receiver import Receiver
+from tests.support.scene import build_scene, commit
 from tests.support.servers import HOST, free_port, start_server
-from tests.web.scene import build_scene, commit
 from ti_watchdog.checks import batched
 from ti_watchdog.store.store import Store
 

@@ -259,6 +259,7 @@ def test_time_zones_differ(airflow_on, start, flavor, option):
     assert daemon.metric("oldest_deferral_seconds") < 120
 
 
+@pytest.mark.long
 def test_fifty_thousand_rows_vanish_at_once(airflow, start):
     for _ in range(10):
         airflow.start_run("mapped").expand("wait", 5001)

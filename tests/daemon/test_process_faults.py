@@ -32,6 +32,7 @@ def daemon(airflow, ledger, start):
     return daemon
 
 
+@pytest.mark.long
 def test_fifty_kills_at_random_moments(airflow, ledger, start):
     chance = random.Random(9)
     daemon = start(airflow, {"poll.interval": "20ms"})

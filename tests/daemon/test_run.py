@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support.daemon import INCIDENT, cli
+from tests.support.daemon import INCIDENT, Daemon, cli
 from tests.support.processes import wait_for
 from tests.support.servers import READER_PASSWORD
 
@@ -19,7 +19,7 @@ def test_a_loss_reaches_the_log_the_metrics_and_the_api_and_no_secret_does(airfl
     run = airflow.start_run("chain", "nightly")
     run.succeed("extract")
     run.defer("wait", triggerer_id=airflow.add_job("TriggererJob"))
-    daemon = start(airflow)
+    daemon = start(airflow, kind=Daemon)
     daemon.expect("watched_task_instances", 3)
     wait_for(lambda: daemon.get("/readyz")[0] == 200, "readiness")
     assert daemon.metric("vanished_task_instances_total", cause="trigger_cascade") == 0

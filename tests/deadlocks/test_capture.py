@@ -10,16 +10,16 @@ from datetime import timedelta
 import pytest
 import sqlalchemy as sa
 
-from tests.deadlocks.collisions import SECRET, THE_ROW, Collider, add_overdue_deferred_task
 from tests.deadlocks.saved import TEXTS
+from tests.support.collisions import SECRET, THE_ROW, Collider, add_overdue_deferred_task
+from tests.support.marks import MARIADB
 from tests.support.processes import request, wait_for
+from tests.support.scene import serving
 from tests.support.servers import execute, start_server
-from tests.web.scene import serving
 from ti_watchdog.deadlocks import server as server_module
 from ti_watchdog.errors import UnpermittedError, UnsupportedError
 from ti_watchdog.timestamps import as_utc, utc_now
 
-MARIADB = pytest.param("mariadb-10.11", marks=pytest.mark.system)
 MYSQL = ("mysql-8.0", "mysql-8.4", "mysql-9")
 PRINT_ALL = {"innodb_print_all_deadlocks": "ON"}
 WITH_NOTES = {**PRINT_ALL, "log_error_verbosity": 3}
@@ -38,9 +38,9 @@ def storm(collider, count):
 
 
 @pytest.mark.parametrize("flavor", [*MYSQL, MARIADB])
-def test_the_upstream_deadlock_is_explained(airflow, watch, flavor):
+def test_the_upstream_deadlock_is_explained(collider_on, watch, flavor):
     """The trigger clean-up and the time-out sweep collide, and the incident says just that."""
-    db, collider = airflow(flavor)
+    db, collider = collider_on(flavor)
     watcher = watch(db)
     counted_before = watcher.gauge("innodb_deadlocks_total")
     victim = collider.upstream_deadlock()
@@ -85,8 +85,8 @@ def test_the_upstream_deadlock_is_explained(airflow, watch, flavor):
 
 
 @pytest.mark.parametrize("release", ["2.7.3", "2.11.2", "3.0.6", "3.4.1"])
-def test_the_locked_task_is_decoded_in_each_key_layout(airflow, watch, release):
-    db, collider = airflow(release=release)
+def test_the_locked_task_is_decoded_in_each_key_layout(collider_on, watch, release):
+    db, collider = collider_on(release=release)
     watcher = watch(db)
     collider.upstream_deadlock()
     (incident,) = watcher.poll()
@@ -94,15 +94,15 @@ def test_the_locked_task_is_decoded_in_each_key_layout(airflow, watch, release):
     assert (incident.run_id, incident.map_index) == ("nightly", -1)
 
 
-def test_a_triggers_event_against_the_cleanup(airflow, watch):
-    db, collider = airflow()
+def test_a_triggers_event_against_the_cleanup(collider_on, watch):
+    db, collider = collider_on()
     watcher = watch(db)
     collider.upstream_deadlock(rival=EVENT)
     assert [incident.group for incident in watcher.poll()] == ["trigger_cleanup_vs_trigger_event"]
 
 
-def test_bytes_that_are_no_text_and_a_cut_statement_do_not_blind_the_check(airflow, watch):
-    db, collider = airflow()
+def test_bytes_that_are_no_text_and_a_cut_statement_do_not_blind_the_check(collider_on, watch):
+    db, collider = collider_on()
     watcher = watch(db)
     rival = (
         b"UPDATE task_instance SET trigger_id=NULL, executor_config=_binary'\x80\xff\x95', "
@@ -115,8 +115,8 @@ def test_bytes_that_are_no_text_and_a_cut_statement_do_not_blind_the_check(airfl
 
 
 @pytest.mark.parametrize("flavor", ["mysql-8.0", MARIADB])
-def test_a_cycle_of_three(airflow, watch, flavor):
-    db, collider = airflow(flavor)
+def test_a_cycle_of_three(collider_on, watch, flavor):
+    db, collider = collider_on(flavor)
     watcher = watch(db)
     row = "dag_id = 'etl' AND run_id = 'nightly' AND map_index = -1 AND task_id = 'done_{}'"
     collider.ring([f"UPDATE task_instance SET pid = 1 WHERE {row.format(n)}" for n in range(3)])
@@ -125,16 +125,16 @@ def test_a_cycle_of_three(airflow, watch, flavor):
     assert blockers in ([2, 3, 1], [3, 1, 2])
 
 
-def test_a_deadlock_from_before_start_up_is_kept_and_not_counted(airflow, watch):
-    db, collider = airflow()
+def test_a_deadlock_from_before_start_up_is_kept_and_not_counted(collider_on, watch):
+    db, collider = collider_on()
     collider.upstream_deadlock()
     watcher = watch(db)
     assert [incident.evidence["before_start"] for incident in watcher.incidents()] == [True]
     assert watcher.total(REPORTS) == 0
 
 
-def test_the_status_text_alone_counts_what_it_misses(airflow, watch):
-    db, collider = airflow()
+def test_the_status_text_alone_counts_what_it_misses(collider_on, watch):
+    db, collider = collider_on()
     watcher = watch(db)
     for _ in range(2):
         storm(collider, 5)
@@ -145,10 +145,12 @@ def test_the_status_text_alone_counts_what_it_misses(airflow, watch):
 
 
 @pytest.mark.parametrize("flavor", MYSQL)
-def test_the_log_table_gives_one_incident_for_each_deadlock(airflow, watch, flavor, monkeypatch):
+def test_the_log_table_gives_one_incident_for_each_deadlock(
+    collider_on, watch, flavor, monkeypatch
+):
     """The last is also in the status text. Small pages make reports straddle them."""
     monkeypatch.setattr(server_module, "LOG_PAGE_ROWS", 30)
-    db, collider = airflow(flavor, **WITH_NOTES)
+    db, collider = collider_on(flavor, **WITH_NOTES)
     watcher = watch(db)
     for count in (1, 20, 2):
         storm(collider, count)
@@ -168,8 +170,8 @@ def test_the_log_table_gives_one_incident_for_each_deadlock(airflow, watch, flav
         pytest.param("mariadb-10.11", PRINT_ALL, marks=pytest.mark.system),
     ],
 )
-def test_the_log_file_explains_every_deadlock_once(airflow, watch, flavor, variables):
-    db, collider = airflow(flavor, **variables)
+def test_the_log_file_explains_every_deadlock_once(collider_on, watch, flavor, variables):
+    db, collider = collider_on(flavor, **variables)
     watcher, other_copy = (watch(db, error_log=db.server.error_log), watch(db))
     storm(collider, 120)
     found = watcher.poll() + watcher.poll()
@@ -184,8 +186,8 @@ def test_the_log_file_explains_every_deadlock_once(airflow, watch, flavor, varia
     assert SECRET.encode() not in watcher.everything_kept()
 
 
-def test_the_servers_own_rotation_loses_nothing(airflow, watch):
-    db, collider = airflow(**WITH_NOTES)
+def test_the_servers_own_rotation_loses_nothing(collider_on, watch):
+    db, collider = collider_on(**WITH_NOTES)
     log = db.server.error_log
     watcher = watch(db, error_log=log)
     storm(collider, 3)
@@ -196,8 +198,10 @@ def test_the_servers_own_rotation_loses_nothing(airflow, watch):
     assert [incident.group for incident in watcher.poll()] == [UPSTREAM] * 9
 
 
-def test_a_missing_log_file_is_reported_once_and_the_status_text_goes_on(airflow, watch, tmp_path):
-    db, collider = airflow(**PRINT_ALL)
+def test_a_missing_log_file_is_reported_once_and_the_status_text_goes_on(
+    collider_on, watch, tmp_path
+):
+    db, collider = collider_on(**PRINT_ALL)
     watcher = watch(db, error_log=tmp_path / "absent.log")
     collider.upstream_deadlock()
     assert len(watcher.poll()) == 1
@@ -213,8 +217,8 @@ def test_a_missing_log_file_is_reported_once_and_the_status_text_goes_on(airflow
     assert watcher.readings["deadlock_source_up"][("error_log_file",)]
 
 
-def test_the_daemon_logs_a_storm_briefly_and_counts_it_fully(airflow, tmp_path):
-    db, collider = airflow(**WITH_NOTES)
+def test_the_daemon_logs_a_storm_briefly_and_counts_it_fully(collider_on, tmp_path):
+    db, collider = collider_on(**WITH_NOTES)
     settings = {"deadlocks": {"error_log": db.server.error_log}, "poll": {"interval": "100ms"}}
     with serving(db.reader_url, tmp_path, **settings) as daemon:
         wait_for(lambda: daemon.board.is_ready, "the first poll")
@@ -226,9 +230,9 @@ def test_the_daemon_logs_a_storm_briefly_and_counts_it_fully(airflow, tmp_path):
     assert lines[-1]["count"] == 30
 
 
-def test_a_storm_is_followed_between_polls(airflow, watch):
+def test_a_storm_is_followed_between_polls(collider_on, watch):
     """Each deadlock is made once the one before is stored, all within a single poll."""
-    db, collider = airflow()
+    db, collider = collider_on()
     watcher = watch(db, storm_interval="10ms")
     storm(collider, 2)
     batches = watcher.check.poll(watcher.store)
@@ -239,9 +243,9 @@ def test_a_storm_is_followed_between_polls(airflow, watch):
     assert [incident.group for incident in watcher.incidents()] == [UPSTREAM] * 5
 
 
-def test_another_schemas_deadlocks_are_counted_and_not_kept(airflow, watch):
-    db, _ = airflow(**WITH_NOTES)
-    neighbour, collider = airflow()
+def test_another_schemas_deadlocks_are_counted_and_not_kept(collider_on, watch):
+    db, _ = collider_on(**WITH_NOTES)
+    neighbour, collider = collider_on()
     watcher = watch(db, error_log=db.server.error_log)
     storm(collider, 4)
     assert watcher.poll() == watcher.poll() == []
@@ -251,8 +255,8 @@ def test_another_schemas_deadlocks_are_counted_and_not_kept(airflow, watch):
     assert neighbour.name.encode() not in watcher.everything_kept()
 
 
-def test_without_process_the_check_names_the_grant_and_recovers(airflow, watch):
-    db, collider = airflow()
+def test_without_process_the_check_names_the_grant_and_recovers(collider_on, watch):
+    db, collider = collider_on()
     db.server.administer(f"REVOKE PROCESS ON *.* FROM {db.reader}")
     watcher = watch(db, first_poll=False)
     with pytest.raises(UnpermittedError, match="GRANT PROCESS") as refusal:
@@ -263,8 +267,8 @@ def test_without_process_the_check_names_the_grant_and_recovers(airflow, watch):
     assert len(watcher.poll()) == 1
 
 
-def test_select_and_process_are_enough(airflow, watch):
-    db, collider = airflow(**WITH_NOTES)
+def test_select_and_process_are_enough(collider_on, watch):
+    db, collider = collider_on(**WITH_NOTES)
     db.server.administer(f"REVOKE SELECT ON performance_schema.* FROM {db.reader}")
     watcher = watch(db)
     storm(collider, 3)
@@ -273,10 +277,10 @@ def test_select_and_process_are_enough(airflow, watch):
     assert not watcher.readings["deadlock_source_up"][("error_log_table",)]
 
 
-def test_with_the_servers_counter_off_deadlocks_are_still_seen(airflow, watch, stack):
-    db, collider = airflow()
+def test_with_the_servers_counter_off_deadlocks_are_still_seen(collider_on, watch, cleanup):
+    db, collider = collider_on()
     db.server.administer("SET GLOBAL innodb_monitor_disable = 'lock_deadlocks'")
-    stack.callback(db.server.administer, "SET GLOBAL innodb_monitor_enable = 'lock_deadlocks'")
+    cleanup.callback(db.server.administer, "SET GLOBAL innodb_monitor_enable = 'lock_deadlocks'")
     watcher = watch(db)
     collider.upstream_deadlock()
     assert len(watcher.poll()) == 1

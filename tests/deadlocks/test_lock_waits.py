@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.deadlocks.collisions import SECRET, SWEEP, THE_ROW
+from tests.support.collisions import SECRET, SWEEP, THE_ROW
 from ti_watchdog.deadlocks.visibility import visibility
 
 FLAVORS = [
@@ -31,8 +31,8 @@ def poll_during_wait(collider, watcher):
 
 
 @pytest.mark.parametrize("flavor", FLAVORS)
-def test_a_long_wait_is_logged_once_with_its_blocker(airflow, watch, flavor):
-    db, collider = airflow(flavor)
+def test_a_long_wait_is_logged_once_with_its_blocker(collider_on, watch, flavor):
+    db, collider = collider_on(flavor)
     watcher = watch(db, long_lock_wait="0s")
     assert watcher.gauge("lock_waits") == 0
     assert poll_during_wait(collider, watcher) == 1
@@ -56,14 +56,14 @@ def test_a_long_wait_is_logged_once_with_its_blocker(airflow, watch, flavor):
     assert SECRET.encode() not in watcher.everything_kept()
 
 
-def test_a_short_wait_is_only_counted(airflow, watch):
-    db, collider = airflow()
+def test_a_short_wait_is_only_counted(collider_on, watch):
+    db, collider = collider_on()
     watcher = watch(db, long_lock_wait="1h")
     assert (poll_during_wait(collider, watcher), watcher.events) == (1, [])
 
 
-def test_without_performance_schema_the_blocker_is_a_marked_guess(airflow, watch):
-    db, collider = airflow()
+def test_without_performance_schema_the_blocker_is_a_marked_guess(collider_on, watch):
+    db, collider = collider_on()
     db.server.administer(f"REVOKE SELECT ON performance_schema.* FROM {db.reader}")
     watcher = watch(db, long_lock_wait="0s")
     poll_during_wait(collider, watcher)
@@ -71,16 +71,16 @@ def test_without_performance_schema_the_blocker_is_a_marked_guess(airflow, watch
     assert (blocker["thread_id"], blocker["guessed"]) == (collider.worker.thread_id(), True)
 
 
-def test_waits_in_another_schema_are_not_ours(airflow, watch):
-    db, _ = airflow()
-    _, neighbours_collider = airflow()
+def test_waits_in_another_schema_are_not_ours(collider_on, watch):
+    db, _ = collider_on()
+    _, neighbours_collider = collider_on()
     watcher = watch(db, long_lock_wait="0s")
     assert (poll_during_wait(neighbours_collider, watcher), watcher.events) == (0, [])
 
 
 @pytest.mark.parametrize("flavor", [FLAVORS[0], FLAVORS[-1]])
-def test_a_time_out_is_counted(airflow, watch, flavor):
-    db, collider = airflow(flavor)
+def test_a_time_out_is_counted(collider_on, watch, flavor):
+    db, collider = collider_on(flavor)
     watcher = watch(db)
     before = watcher.gauge("lock_wait_timeouts_total")
     collider.run(collider.worker, HOLD)
@@ -95,8 +95,8 @@ def levels(watcher):
     return {each.name: each for each in visibility(watcher.database, watcher.settings)}
 
 
-def test_the_fixes_that_doctor_gives_make_everything_visible(airflow, watch):
-    db, _ = airflow(innodb_print_all_deadlocks="OFF", log_error_verbosity=2)
+def test_the_fixes_that_doctor_gives_make_everything_visible(collider_on, watch):
+    db, _ = collider_on(innodb_print_all_deadlocks="OFF", log_error_verbosity=2)
     db.server.administer(
         f"REVOKE PROCESS ON *.* FROM {db.reader}",
         f"REVOKE SELECT ON performance_schema.* FROM {db.reader}",
@@ -111,8 +111,8 @@ def test_the_fixes_that_doctor_gives_make_everything_visible(airflow, watch):
 
 
 @pytest.mark.parametrize("flavor", [FLAVORS[0], FLAVORS[-1]])
-def test_doctor_on_the_log_file(airflow, watch, tmp_path, flavor):
-    db, _ = airflow(flavor)
+def test_doctor_on_the_log_file(collider_on, watch, tmp_path, flavor):
+    db, _ = collider_on(flavor)
     missing = levels(watch(db, first_poll=False, error_log=tmp_path / "absent"))["deadlock_log"]
     silent = levels(watch(db, first_poll=False, error_log=db.server.error_log))["deadlock_log"]
     assert (missing.level, silent.level) == ("problem", "warning")

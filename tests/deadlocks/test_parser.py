@@ -12,8 +12,8 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.deadlocks.collisions import SECRET
 from tests.deadlocks.saved import STATUS, TEXTS
+from tests.support.collisions import SECRET
 from ti_watchdog.cli import main
 from ti_watchdog.deadlocks.offline import explain_text
 from ti_watchdog.deadlocks.text import MAX_INPUT_BYTES

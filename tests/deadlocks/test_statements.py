@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pymysql.converters import escape_string
 
-from tests.deadlocks.collisions import CLEANUP, SWEEP
+from tests.support.collisions import CLEANUP, SWEEP
 from ti_watchdog.deadlocks.metrics import REPORTS
 from ti_watchdog.deadlocks.signatures import ADVICE, signature_of
 from ti_watchdog.deadlocks.statements import read_statement

@@ -24,7 +24,6 @@ WATCHDOG_SETTINGS = {"airflow.parsing_cleanup_interval": f"{SWEEP_SECONDS}s"}
 CLEAN_UPS = ("trigger_cleanup", "trigger_delete", "trigger_sweep", "guard")
 
 EVENTS = "SELECT dttm FROM log WHERE run_id = :run AND event = :event ORDER BY dttm"
-DEADLOCKS = "SELECT `count` FROM information_schema.innodb_metrics WHERE name = 'lock_deadlocks'"
 
 
 @dataclass
@@ -49,7 +48,7 @@ def airflow(tmp_path):
 
 def deadlocks_so_far(airflow):
     """By signature, from the server's log, which must hold as many as the server counted."""
-    [(counted,)] = airflow.query(DEADLOCKS)
+    counted = airflow.database.server.deadlocks()
     reports = json.loads(
         cli("deadlocks", airflow.database.server.error_log, "--format", "json").stdout
     )

@@ -1,5 +1,5 @@
 import contextlib
-from pathlib import Path
+import functools
 
 import pytest
 
@@ -8,56 +8,56 @@ from tests.support.cleanups import PROCESSES, CleanUps, with_guard
 from tests.support.deferrals import Deferrals
 
 
-def pytest_collection_modifyitems(items):
-    """Starting an Airflow takes seconds, so each file takes one release after the other."""
+class Processes:
+    """One release, imported once. The guard is in its plugins folder, and not yet loaded."""
 
-    def file_and_release(item):
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        return item.path, parameters.get("release", "")
+    def __init__(self, release, home, lobby, stack):
+        self._release = release
+        self._stack = stack
+        self.imported = stack.enter_context(CleanUps(release, with_guard(home), lobby))
 
-    places = [n for n, item in enumerate(items) if item.path.parent == Path(__file__).parent]
-    in_order = sorted((items[place] for place in places), key=file_and_release)
-    for place, item in zip(places, in_order, strict=True):
-        items[place] = item
+    @functools.cached_property
+    def unguarded(self):
+        return self._stack.enter_context(self.imported.fork())
+
+    @functools.cached_property
+    def guarded(self):
+        airflow = self._stack.enter_context(self.imported.fork())
+        assert airflow.start_job() == list(PROCESSES[: 2 if self._release >= "3.1" else 1])
+        return airflow
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def lobby(servers):
     """An empty database, which an Airflow names until a test connects it to its own."""
-    created = servers("mysql-8.0").create_database(release=None)
-    yield created
-    created.drop()
+    return servers("mysql-8.0").create_database(release=None)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def airflows(lobby, tmp_path_factory):
-    """`airflows(release, is_guarded)`: a process that lasts until another release is asked for."""
-    running = {}
+    """`airflows(release)`: processes that last until another release is asked for."""
     with contextlib.ExitStack() as stack:
 
-        def airflow_of(release, is_guarded):
-            if any(other != release for other, _ in running):
-                running.clear()
-                stack.close()
-            if (release, is_guarded) not in running:
-                airflow = CleanUps(release, with_guard(tmp_path_factory.mktemp("home")), lobby)
-                running[release, is_guarded] = stack.enter_context(airflow)
-                if is_guarded:
-                    assert airflow.start_job() == list(PROCESSES[: 2 if release >= "3.1" else 1])
-            running[release, is_guarded].guard_log()
-            return running[release, is_guarded]
+        @functools.lru_cache(maxsize=1)
+        def processes_of(release):
+            stack.close()
+            return Processes(release, tmp_path_factory.mktemp("home"), lobby, stack)
 
-        yield airflow_of
+        yield processes_of
 
 
 @pytest.fixture
 def unguarded(airflows, release):
-    return airflows(release, False)
+    airflow = airflows(release).unguarded
+    yield airflow
+    assert not airflow.evaluate("result = 'airflow_ti_guard' in sys.modules")
 
 
 @pytest.fixture
 def guarded(airflows, release):
-    return airflows(release, True)
+    airflow = airflows(release).guarded
+    airflow.guard_log()
+    return airflow
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ from tests.support.airflow_release import BUILDS
 
 # Between them these send every form of both clean-ups, and have every kind of primary key.
 ONE_OF_EACH_FORM = ("2.7.3", "3.1.7", "3.3.1", "3.4.1")
-MARIADB = pytest.param("mariadb-10.11", marks=pytest.mark.system)
 
 
 def only(*releases):

@@ -84,7 +84,7 @@ def test_it_passes_over_what_is_locked_and_takes_it_later(site, guarded, flavor)
     locked_stale, *stale = site.add_tasks("success", stale_ids := site.add_triggers(100))
     waking = site.add_tasks("deferred", waking_ids := site.add_triggers(1))[0]
     deferring, claiming = site.add_tasks("running", [None, None])
-    waits = site.row_lock_waits()
+    waits = site.server.row_lock_waits()
     site.tables.execute('SELECT 1 FROM "trigger" WHERE id = :id FOR UPDATE', id=locked)
     site.lock(locked_stale)
     site.set(waking, commit=False, state="scheduled", trigger_id=None)
@@ -94,7 +94,7 @@ def test_it_passes_over_what_is_locked_and_takes_it_later(site, guarded, flavor)
     guarded.connect(site.database).clean()
     site.tables.commit()
 
-    assert (site.row_lock_waits(), guarded.guard_log()) == (waits, [])
+    assert (site.server.row_lock_waits(), guarded.guard_log()) == (waits, [])
     assert site.trigger_ids() == {locked, being_held, stale_ids[0], *waking_ids, new}
     references = site.references()
     assert (references[locked_stale], set(map(references.get, stale))) == (stale_ids[0], {None})

@@ -13,6 +13,8 @@ from tests.support.deferrals import Deferrals
 from tests.support.processes import Process, run, wait_for
 from tests.support.programs import GUARD
 
+pytestmark = pytest.mark.slow
+
 BOTH = ["triggerer", "scheduler"]
 AT_WORK = "has replaced Airflow's trigger clean-up"
 
@@ -25,13 +27,24 @@ def installed(tmp_path_factory):
     return target
 
 
+@pytest.fixture
+def imported(airflows):
+    """Airflow 3.3.1 with the guard in its plugins folder, before any job."""
+    with airflows("3.3.1").imported.fork() as airflow:
+        yield airflow
+
+
 def outcome(home, database, release="3.3.1", before="", **variables):
-    """What the guard replaces as a job starts, and the one line that it logs."""
     with CleanUps(release, home, database, **variables) as airflow:
-        airflow.evaluate(before)
-        replaced = airflow.start_job()
-        [line] = airflow.guard_log()
-        return replaced, line
+        return outcome_in(airflow, before)
+
+
+def outcome_in(airflow, before):
+    """What the guard replaces as a job starts, and the one line that it logs."""
+    airflow.evaluate(before)
+    replaced = airflow.start_job()
+    [line] = airflow.guard_log()
+    return replaced, line
 
 
 def test_the_distribution_is_one_module_with_no_dependencies(installed):
@@ -51,15 +64,14 @@ def test_it_works_when_installed(installed, lobby, tmp_path, release, processes,
     assert AT_WORK in line
 
 
-def test_a_second_loading_changes_and_logs_nothing(lobby, tmp_path):
-    with CleanUps("3.3.1", with_guard(tmp_path), lobby) as airflow:
-        assert (airflow.start_job(), len(airflow.guard_log())) == (BOTH, 1)
-        loaded = airflow.evaluate(
-            "from airflow.sdk import plugins_manager\n"
-            "result = [plugin.name for plugin in plugins_manager._get_plugins()[0]]"
-        )
+def test_a_second_loading_changes_and_logs_nothing(imported):
+    assert (imported.start_job(), len(imported.guard_log())) == (BOTH, 1)
+    loaded = imported.evaluate(
+        "from airflow.sdk import plugins_manager\n"
+        "result = [plugin.name for plugin in plugins_manager._get_plugins()[0]]"
+    )
 
-        assert (loaded, airflow.guard_log()) == (["ti_guard"], [])
+    assert (loaded, imported.guard_log()) == (["ti_guard"], [])
 
 
 def test_one_variable_turns_it_off(lobby, tmp_path):
@@ -96,8 +108,8 @@ setattr(SchedulerJobRunner, SWEEP, functools.wraps(theirs)(lambda self: theirs(s
     ],
     ids=["newer", "mislabelled", "wrapped", "removed", "old-server", "own-failure"],
 )
-def test_it_changes_nothing_that_it_does_not_recognise(lobby, tmp_path, before, reason):
-    replaced, line = outcome(with_guard(tmp_path), lobby, before=before)
+def test_it_changes_nothing_that_it_does_not_recognise(imported, before, reason):
+    replaced, line = outcome_in(imported, before)
 
     assert replaced == []
     assert reason in line

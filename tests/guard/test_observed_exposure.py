@@ -2,18 +2,15 @@
 
 import contextlib
 import time
-from datetime import timedelta
 
 import pytest
 
-from tests.guard.marks import MARIADB, only
-from tests.support.airflow_release import BUILDS
+from tests.guard.marks import only
 from tests.support.cleanups import CleanUps
-from tests.support.daemon import Daemon, doctor
+from tests.support.daemon import ForkedDaemon, doctor
+from tests.support.marks import MARIADB
 from tests.support.servers import start_server
-from ti_watchdog.doctor.guard import RUN_ON
 from ti_watchdog.metadb import cleanups
-from ti_watchdog.metadb.cleanups import Form, Process, Sightings
 
 on_3_3_1 = only("3.3.1")
 
@@ -149,7 +146,7 @@ def test_the_guard_is_seen_where_performance_schema_is_on(guarded, flavor, switc
 @pytest.mark.parametrize("switched_off", ["vanished", "triggers"])
 def test_the_metrics_follow(database, guarded, unguarded, tmp_path, switched_off):
     created = database()
-    daemon = Daemon(created.reader_url, tmp_path, {f"{switched_off}.enabled": False})
+    daemon = ForkedDaemon(created.reader_url, tmp_path, {f"{switched_off}.enabled": False})
     with contextlib.ExitStack() as stack:
         stack.callback(daemon.kill)
         daemon.expect("exposure_observed", 0)
@@ -166,42 +163,3 @@ def test_the_metrics_follow(database, guarded, unguarded, tmp_path, switched_off
         unguarded.connect(created).clean("scheduler")
         daemon.expect("guard_active", 0, process="scheduler")
         assert daemon.metric("exposure", fault="trigger_cascade", exposed="yes") == 1
-
-
-@pytest.mark.parametrize(
-    ("process", "interval", "guard", "racing", "running"),
-    [
-        (Process.TRIGGERER, 60, 1, 20, {Form.GUARD, Form.RACING_DELETE}),
-        (Process.TRIGGERER, 60, 1, 40, {Form.GUARD}),
-        (Process.TRIGGERER, 60, 400, 4000, set()),
-        (Process.SCHEDULER, 60, 1, 65, {Form.GUARD, Form.RACING_DELETE}),
-        (Process.SCHEDULER, 60, 59, 200, {Form.GUARD}),
-        (Process.SCHEDULER, 60, 200, 59, {Form.RACING_DELETE}),
-        (Process.SCHEDULER, 600, 590, 5000, {Form.GUARD}),
-    ],
-)
-def test_a_statement_that_has_missed_its_turn_has_stopped(
-    process, interval, guard, racing, running
-):
-    sightings = Sightings({process: {Form.GUARD: guard, Form.RACING_DELETE: racing}})
-
-    assert sightings.running(process, timedelta(seconds=interval)).keys() == running
-
-
-@pytest.mark.parametrize(
-    ("schema", "setting", "verdict", "advice"),
-    [
-        ("3.3.1", "3.3.2", "Exposed", "has not been run on it"),
-        ("3.4.1", "3.4.1", "Exposed", "has been run on Airflow 3.4.1."),
-        ("3.4.1", "3.4.2", "Possibly exposed", "does not know this release"),
-    ],
-)
-def test_the_advice_says_whether_it_was_run(database, schema, setting, verdict, advice):
-    findings = doctor(database(release=schema).reader_url, "--airflow-release", setting)[1]
-
-    assert findings["trigger_cascade_exposure"]["detail"].startswith(verdict)
-    assert advice in findings["trigger_cascade_exposure"]["fix"]
-
-
-def test_doctor_names_the_releases_that_the_tests_run():
-    assert tuple(BUILDS) == RUN_ON

@@ -33,15 +33,17 @@ def collision(site, airflow, process):
     before = site.deadlocks()
     site.lock(first)
     site.set(second, commit=False, state="scheduled", trigger_id=None)
-    errors, waits = [], site.row_lock_waits()
+    errors, waits = [], site.server.row_lock_waits()
     cleaning = threading.Thread(target=lambda: errors.append(airflow.attempt(process)))
     cleaning.start()
-    wait_for(lambda: errors or site.row_lock_waits() > waits, "its end or its wait", pause=0.01)
+    wait_for(
+        lambda: errors or site.server.row_lock_waits() > waits, "its end or its wait", pause=0.01
+    )
     site.wake_all([first])
     cleaning.join()
     if site.deadlocks() > before:
         return "deadlock"
-    return "wait" if site.row_lock_waits() > waits else None
+    return "wait" if site.server.row_lock_waits() > waits else None
 
 
 def blamed(findings, pattern):

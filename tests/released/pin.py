@@ -13,12 +13,12 @@ import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
 
-from tests.deadlocks.collisions import Collider, add_overdue_deferred_task
 from tests.deploy.charts import EVERYTHING_ON
 from tests.released import interface
 from tests.released.histories import HISTORIES
 from tests.released.pinned import RICHEST, SETTINGS, Site, by_id, catch_up, read_lines
 from tests.support.airflow_db import Airflow
+from tests.support.collisions import Collider, add_overdue_deferred_task
 from tests.support.daemon import Daemon, cli, environment
 from tests.support.processes import run
 from tests.support.programs import CHECKOUT

@@ -8,7 +8,7 @@ import time
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from tests.support.daemon import Daemon, cli
+from tests.support.daemon import Daemon, ForkedDaemon, cli
 from tests.support.processes import wait_for
 from tests.support.receiver import Receiver
 from tests.support.servers import execute
@@ -105,7 +105,8 @@ class Site:
 
     def daemon(self, settings=(), url=None):
         url = url or self.database.reader_url
-        return Daemon(url, self.state_dir, SETTINGS | dict(settings), **self._variables)
+        kind = Daemon if "PYTHONPATH" in self._variables else ForkedDaemon
+        return kind(url, self.state_dir, SETTINGS | dict(settings), **self._variables)
 
     def watch(self, settings=()):
         """The incidents, once the daemon has caught up."""

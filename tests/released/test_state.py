@@ -8,8 +8,8 @@ import re
 import jsonschema
 import pytest
 
-from tests.deadlocks.collisions import Collider, add_overdue_deferred_task
 from tests.released.pinned import ORPHAN_CAUSES, by_id, differences, read_json, read_lines
+from tests.support.collisions import Collider, add_overdue_deferred_task
 from tests.support.daemon import INCIDENT, in_process
 
 NAMES = ("on-call", "reloaded by hand", "acme", "lost_twice", "node-1", "gpu")

@@ -15,7 +15,7 @@ class Build(NamedTuple):
     schema: str
     """The release of tests/schemas that has the same tables."""
     python: str
-    resolved_as_of: str | None
+    resolved_as_of: str
     """Airflow leaves most dependencies unpinned, so each release gets those of its own day."""
 
 

@@ -1,6 +1,7 @@
 """A real Airflow release's two trigger clean-ups, called at will on any database."""
 
 import contextlib
+import copy
 import json
 import shutil
 import socket
@@ -25,7 +26,6 @@ class CleanUps:
     """A context manager. Plugins load only with `start_job`."""
 
     def __init__(self, release, home, database, **variables):
-        self.release = release
         airflow = airflow_release.configure(release, home, database)
         self._channel, theirs = socket.socketpair()
         self._answers = self._channel.makefile()
@@ -47,6 +47,16 @@ class CleanUps:
         self._answers.close()
         self._channel.close()
         self._process.stop()
+
+    @contextlib.contextmanager
+    def fork(self):
+        """A copy of the process as it is now. Importing Airflow anew would take seconds."""
+        twin = copy.copy(self)
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            self._call("fork", listener.getsockname()[1])
+            twin._channel, _ = listener.accept()
+        with twin._channel, twin._channel.makefile() as twin._answers:
+            yield twin
 
     def connect(self, database, **engine_arguments):
         self._call("connect", airflow_release.url_for_airflow(database), engine_arguments)

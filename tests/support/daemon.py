@@ -1,7 +1,6 @@
 """The real `ti-watchdog` process, seen as an operator sees it."""
 
 import contextlib
-import ctypes
 import json
 import os
 import re
@@ -9,22 +8,22 @@ import subprocess
 import sys
 import threading
 from importlib.resources import files
-from pathlib import Path
 
 import jsonschema
 from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.forks import Fork, obey_file_modes
 from tests.support.processes import request, wait_for
+from tests.support.programs import CHECKOUT
 from tests.support.servers import free_port
 from ti_watchdog.cli import main
 
 COMMAND = [sys.executable, "-m", "ti_watchdog"]
-ON_SKEWED_CLOCK = [sys.executable, "-P", Path(__file__).with_name("skewed_clock.py")]
+NO_PUBLIC_AUTHORITIES = {"SSL_CERT_FILE": os.devnull, "SSL_CERT_DIR": os.devnull}
 INCIDENT = jsonschema.Draft202012Validator(
     json.loads(files("ti_watchdog").joinpath("incident.schema.json").read_text())
 )
-PR_CAPBSET_DROP, CAP_DAC_OVERRIDE = 24, 1
 
 
 def environment(settings=(), **variables):
@@ -32,27 +31,31 @@ def environment(settings=(), **variables):
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("TI_WATCHDOG", "AIRFLOW"))}
     for key, value in dict(settings).items():
         kept[f"TI_WATCHDOG__{key.replace('.', '__').upper()}"] = str(value)
-    return kept | variables
+    return kept | NO_PUBLIC_AUTHORITIES | variables
 
 
-def _command(variables):
-    return ON_SKEWED_CLOCK if "SKEW_HOURS" in variables else COMMAND
+def _module(variables):
+    return "tests.support.skewed_clock" if "SKEW_HOURS" in variables else "ti_watchdog"
 
 
 def cli(*arguments, settings=(), **variables):
+    variables = environment(settings, **variables)
     return subprocess.run(
-        [*_command(variables), *map(str, arguments)],
+        [sys.executable, "-m", _module(variables), *map(str, arguments)],
+        cwd=CHECKOUT,
         capture_output=True,
         text=True,
         check=False,
-        env=environment(settings, **variables),
+        env=variables,
         timeout=120,
     )
 
 
 def in_process(*arguments, settings=()):
     """As `cli`, and quicker."""
-    return CliRunner().invoke(main, list(map(str, arguments)), env=environment(settings))
+    words = list(map(str, arguments))
+    # With `color`, click strips no escape sequence, so a test sees what a terminal would.
+    return CliRunner().invoke(main, words, env=environment(settings), color=True)
 
 
 def invoke(command, url, *arguments, settings=()):
@@ -63,11 +66,6 @@ def doctor(url, *arguments, settings=()):
     """The exit code, and the findings by name."""
     result = invoke("doctor", url, "--format", "json", *arguments, settings=settings)
     return result.exit_code, {finding["name"]: finding for finding in json.loads(result.stdout)}
-
-
-def _obey_file_modes():
-    """Root would write to a read-only directory. For anyone else this call fails, harmlessly."""
-    ctypes.CDLL(None).prctl(PR_CAPBSET_DROP, CAP_DAC_OVERRIDE, 0, 0, 0)
 
 
 class Daemon:
@@ -90,13 +88,7 @@ class Daemon:
         self.kill()
 
     def start(self):
-        self.process = subprocess.Popen(
-            [*_command(self._environment), "run", *self._arguments],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=self._environment,
-            preexec_fn=_obey_file_modes,
-        )
+        self.process = self._launch(_module(self._environment), ["run", *self._arguments])
         self._readers = [
             threading.Thread(target=self._read, args=arguments, daemon=True)
             for arguments in (
@@ -170,9 +162,19 @@ class Daemon:
         wait_for(has_polled, f"polls of {check}", 120, pause=0.03)
 
     def stored(self):
-        done = cli("incidents", "list", "--state-dir", self.state_dir, "--format", "json")
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
+        result = in_process("incidents", "list", "--state-dir", self.state_dir, "--format", "json")
+        assert result.exit_code == 0, result.stderr
+        return json.loads(result.stdout)
+
+    def _launch(self, module, arguments):
+        return subprocess.Popen(
+            [sys.executable, "-m", module, *arguments],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=self._environment,
+            cwd=CHECKOUT,
+            preexec_fn=obey_file_modes,
+        )
 
     def _read(self, pipe, lines):
         with contextlib.closing(pipe):
@@ -180,3 +182,10 @@ class Daemon:
                 self.is_reading.wait()
                 if line.endswith(b"\n"):  # A kill can cut the last one short.
                     lines.append(line.decode())
+
+
+class ForkedDaemon(Daemon):
+    """The same code in a process of its own, which did not have to import it."""
+
+    def _launch(self, module, arguments):
+        return Fork(module, arguments, self._environment)

@@ -15,18 +15,17 @@ TIME_OUT = """
 UPDATE task_instance SET state = 'scheduled', next_method = '__fail__', trigger_id = NULL
 WHERE state = 'deferred' AND trigger_timeout < :now
 """
-ROW_LOCK_WAITS = "SHOW GLOBAL STATUS LIKE 'Innodb_row_lock_waits'"
-DEADLOCKS = "SELECT count FROM information_schema.innodb_metrics WHERE name = 'lock_deadlocks'"
 HOLDERS = ("asset_trigger", "asset_watcher", "callback", "deadline")
 
 
 class Deferrals:
     def __init__(self, database):
         self.database = database
+        self.server = database.server
         self.airflow = Airflow(database)
         self.tables = self.airflow.tables
         self.airflow.start_run(**RUN, without=("extract", "wait", "publish"))
-        self._deadlocks_before = self._server_deadlocks()
+        self._deadlocks_before = self.server.deadlocks()
         self._tasks = 0
         if database.server.dialect == "mysql":
             self.airflow.sql("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
@@ -110,18 +109,7 @@ class Deferrals:
 
     def deadlocks(self):
         """By the server's count, as Airflow hides those that it retries."""
-        return self._server_deadlocks() - self._deadlocks_before
-
-    def _server_deadlocks(self):
-        if self.tables.dialect == "postgresql":
-            # Its statistics lag; its log does not.
-            return self.database.server.error_log.read_text().count("deadlock detected")
-        return self.airflow.sql(DEADLOCKS)[0][0]
-
-    def row_lock_waits(self):
-        """Since the server started. Only InnoDB counts them."""
-        is_innodb = self.tables.dialect == "mysql"
-        return int(self.tables.execute(ROW_LOCK_WAITS).one()[1]) if is_innodb else 0
+        return self.server.deadlocks() - self._deadlocks_before
 
     def trigger_ids(self):
         return {trigger_id for (trigger_id,) in self.airflow.sql('SELECT id FROM "trigger"')}

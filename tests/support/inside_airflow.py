@@ -3,11 +3,13 @@
 Each request is a line of JSON, `[function, arguments]`, on the socket that it inherits.
 """
 
+import gc
 import json
 import logging
 import os
 import socket
 import sys
+import traceback
 
 import sqlalchemy as sa
 from airflow import settings
@@ -79,9 +81,23 @@ def evaluate(code):
     return names["result"]
 
 
-if __name__ == "__main__":
-    logging.getLogger("airflow.ti_guard").addHandler(Recorder())
-    channel = socket.socket(fileno=int(sys.argv[1]))
+def serve(channel):
     for line in channel.makefile():
         name, arguments = json.loads(line)
         channel.sendall(json.dumps(globals()[name](*arguments)).encode() + b"\n")
+
+
+def fork(port):
+    """A copy of this process, which answers on a connection to that port until it is closed."""
+    if os.fork() == 0:
+        try:
+            serve(socket.create_connection(("127.0.0.1", port)))
+        except BaseException:
+            traceback.print_exc()
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    logging.getLogger("airflow.ti_guard").addHandler(Recorder())
+    gc.freeze()
+    serve(socket.socket(fileno=int(sys.argv[1])))

@@ -28,14 +28,23 @@ CONDA_PACKAGES = {
     **{f"python-3.{minor}": f"python 3.{minor}.*, mysqlclient" for minor in range(8, 15)},
 }
 
+are_forbidden = False
+"""Set by `--fast`."""
+
 
 class MissingProgramError(RuntimeError):
     """A program is neither installed nor fetchable. Tests fail on this; they never skip."""
 
 
+def check_allowed(name):
+    if are_forbidden:
+        raise MissingProgramError(f"a test that needs {name} must be marked `slow`")
+
+
 @contextmanager
 def built_once(directory):
     """Yield whether `directory` is still to be built, holding a lock against other test runs."""
+    check_allowed(directory.name)
     directory.parent.mkdir(parents=True, exist_ok=True)
     done = directory.with_name(directory.name + ".done")
     with directory.with_name(directory.name + ".lock").open("w") as lock:
@@ -74,6 +83,7 @@ def conda_install(name, prefix):
 
 def system_program(name, debian_package):
     """The path of a program that the operating system provides."""
+    check_allowed(name)
     search_path = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin"])
     found = shutil.which(name, path=search_path)
     if found is None:

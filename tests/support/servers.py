@@ -11,6 +11,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -18,6 +19,7 @@ import sqlalchemy as sa
 from tests.support.programs import (
     CACHE,
     CHECKOUT,
+    MissingProgramError,
     built_once,
     conda_install,
     conda_prefix,
@@ -46,6 +48,14 @@ CREATE_POSTGRESQL_READER = (
     "GRANT SELECT ON ALL TABLES IN SCHEMA public TO {reader}",
     "ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO {reader}",
 )
+CHANGES_OF_TABLES = """
+SHOW GLOBAL STATUS
+WHERE variable_name REGEXP '^Com_(alter|create|drop|rename)_(table|index|trigger|view)$'
+"""
+ROW_LOCK_WAITS = "SHOW GLOBAL STATUS LIKE 'Innodb_row_lock_waits'"
+DEADLOCK_COUNTER = """
+SELECT count, time_enabled FROM information_schema.innodb_metrics WHERE name = 'lock_deadlocks'
+"""
 MYSQL_SESSIONS = "SELECT id FROM information_schema.processlist WHERE db = :database"
 
 
@@ -91,9 +101,16 @@ class Database:
 
     def reset(self):
         """Empty every table but `alembic_version`."""
+        self.execute_unchecked(f"DELETE FROM {self._quote(t)}" for t in self.tables_with_rows())
+
+    def tables_with_rows(self):
         tables = set(sa.inspect(self.engine).get_table_names()) - {"alembic_version"}
-        quote = self.engine.dialect.identifier_preparer.quote_identifier
-        self.execute_unchecked(f"DELETE FROM {quote(table)}" for table in tables)
+        tests = (f"SELECT '{t}' FROM (SELECT 1 FROM {self._quote(t)} LIMIT 1) AS a" for t in tables)
+        with self.engine.connect() as connection:
+            return connection.exec_driver_sql(" UNION ALL ".join(tests)).scalars().all()
+
+    def _quote(self, name):
+        return self.engine.dialect.identifier_preparer.quote_identifier(name)
 
     def execute_unchecked(self, statements):
         """Run SQL text with foreign keys neither checked nor cascading."""
@@ -205,12 +222,28 @@ class Server:
         if release:
             schema = (SCHEMAS / release / self.schema_file).read_text().splitlines()
             database.execute_unchecked(line for line in schema if not line.startswith("--"))
+        self._add_reader(database)
+        return database
+
+    def _add_reader(self, database):
         names = {"database": database.name, "reader": database.reader, "password": READER_PASSWORD}
         execute(database.engine, [statement.format(**names) for statement in self.create_reader])
-        return database
+
+    @contextlib.contextmanager
+    def lend_database(self, release):
+        """As good as a new one, until the block ends."""
+        database = self.create_database(release)
+        try:
+            yield database
+        finally:
+            database.drop()
 
     def administer(self, *statements):
         execute(self.engine, statements)
+
+    def ask(self, query):
+        with self.engine.connect() as connection:
+            return connection.exec_driver_sql(query).all()
 
 
 class MySQL(Server):
@@ -230,6 +263,16 @@ class MySQL(Server):
         "--innodb-file-per-table=0",
     )
     own_options = ("--mysqlx=OFF", "--skip-log-bin")
+
+    def __init__(self, flavor, options):
+        super().__init__(flavor, options)
+        self._spare = defaultdict(list)
+        self._own_changes = 0
+
+    def connect(self, url):
+        """The tests' own statements need neither TCP nor TLS."""
+        local = {"unix_socket": f"{self.directory}/socket", "ssl_disabled": True}
+        return sa.create_engine(url, connect_args=self.connect_args | local, pool_pre_ping=True)
 
     def program(self):
         return conda_prefix(self.flavor) / "bin" / "mysqld"
@@ -265,21 +308,69 @@ class MySQL(Server):
             *self.own_options,
         ]
 
+    def deadlocks(self):
+        """Since the server started, as are the lock waits."""
+        return self.ask(DEADLOCK_COUNTER)[0][0]
+
+    def row_lock_waits(self):
+        return int(self.ask(ROW_LOCK_WAITS)[0][1])
+
     def create_empty(self, database):
         self.administer(
             f"CREATE DATABASE {database.name} CHARACTER SET utf8mb4 COLLATE utf8mb4_unicode_ci"
         )
 
+    def create_database(self, release="3.3.1"):
+        before = self._changes_of_tables()
+        database = super().create_database(release)
+        self._own_changes += self._changes_of_tables() - before
+        return database
+
+    @contextlib.contextmanager
+    def lend_database(self, release):
+        """Loading a schema takes a second, so tables that are still as they were are lent again."""
+        if self._spare[release]:
+            self._add_reader(database := self._spare[release].pop())
+        else:
+            database = self.create_database(release)
+        before = self._wear()
+        try:
+            yield database
+        finally:
+            database.engine.dispose()
+            self._evict(database)
+            if not release or self._wear() != before:
+                database.drop()
+            else:
+                self._truncate(database)
+                self._spare[release].append(database)
+
     def drop_database(self, database):
+        self._evict(database)
+        self.administer(f"DROP DATABASE {database.name}")
+
+    def _wear(self):
+        """The next test would find an altered table, and its watchdog the latest deadlock."""
+        return self._changes_of_tables() - self._own_changes, self.ask(DEADLOCK_COUNTER)
+
+    def _changes_of_tables(self):
+        return sum(int(count) for _, count in self.ask(CHANGES_OF_TABLES))
+
+    def _evict(self, database):
         # A transaction that a test left open would hold the drop up for good.
         with self.engine.connect() as connection:
             sessions = connection.scalars(sa.text(MYSQL_SESSIONS), {"database": database.name})
             for session in sessions.all():
                 with contextlib.suppress(sa.exc.DBAPIError):
                     connection.exec_driver_sql(f"KILL {session}")
-        self.administer(f"DROP DATABASE {database.name}", f"DROP USER IF EXISTS {database.reader}")
+        self.administer(f"DROP USER IF EXISTS {database.reader}")
         # Digests outlive their database, and would fill the table that later tests read.
         self.administer("TRUNCATE TABLE performance_schema.events_statements_summary_by_digest")
+
+    def _truncate(self, database):
+        """Unlike a delete, this also resets the ids and the planner's statistics."""
+        tables = {*database.tables_with_rows(), "task_instance", "trigger", "dag_run", "log", "job"}
+        database.execute_unchecked(f"TRUNCATE TABLE `{table}`" for table in tables)
 
 
 class MariaDB(MySQL):
@@ -320,6 +411,11 @@ class PostgreSQL(Server):
         password_file.write_text(ADMIN_PASSWORD)
         if os.geteuid() == 0:
             self._run_as_nobody()
+        elif not _has_user_name():
+            raise MissingProgramError(
+                f"PostgreSQL does not start for a user with no name: add uid {os.geteuid()} to "
+                "/etc/passwd, or run the tests as another user"
+            )
         initdb = [self.prefix / "bin" / "initdb", self.data, "--no-sync", "--no-locale"]
         account = ["--username=admin", f"--pwfile={password_file}", "--auth=scram-sha-256"]
         _run([*initdb, *account, "--encoding=UTF8"], cwd=self.directory, **self._account)
@@ -340,6 +436,14 @@ class PostgreSQL(Server):
             *("-D", self.data, "-h", HOST, "-p", str(self.port), "-k", self.directory),
             "--fsync=off",
         ]
+
+    def deadlocks(self):
+        """Its statistics lag; its log does not."""
+        return self.error_log.read_text().count("deadlock detected")
+
+    def row_lock_waits(self):
+        """Only InnoDB counts them."""
+        return 0
 
     def create_empty(self, database):
         self.administer(f"CREATE DATABASE {database.name}")
@@ -384,6 +488,13 @@ class SQLite(Server):
     def drop_database(self, database):
         for path in self.directory.glob(f"{database.name}.db*"):
             path.unlink()
+
+
+def _has_user_name():
+    try:
+        return bool(pwd.getpwuid(os.geteuid()))
+    except KeyError:
+        return False
 
 
 def _run(command, **options):

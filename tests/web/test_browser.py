@@ -9,8 +9,8 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.support.select import Select
 
 from tests.support.processes import wait_for
+from tests.support.scene import serving
 from tests.web.browser import show, start_browser
-from tests.web.scene import serving
 from ti_watchdog.cli import main
 
 pytestmark = pytest.mark.system

@@ -14,7 +14,7 @@ from urllib.parse import urlencode
 import pytest
 
 from tests.support.processes import request, wait_for
-from tests.web.scene import commit, loss, resolved, serving
+from tests.support.scene import commit, loss, resolved, serving
 from ti_watchdog.deadlocks.offline import explain_text
 from ti_watchdog.store import search
 from ti_watchdog.web import task_graph

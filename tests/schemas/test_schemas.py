@@ -4,8 +4,7 @@ import pytest
 import sqlalchemy as sa
 
 from tests.support.airflow_release import RELEASES
-
-MARIADB = pytest.param("mariadb-10.11", marks=pytest.mark.system)
+from tests.support.marks import MARIADB
 
 
 @pytest.mark.parametrize("release", RELEASES)

@@ -1,50 +1,17 @@
-"""The rotated file, and what the store keeps."""
+"""What the store keeps."""
 
-import json
 from datetime import timedelta
 
 import pytest
 
-from tests.web.scene import commit, loss, resolved
+from tests.support.scene import commit, loss, resolved
 from ti_watchdog.config.outputs import RetentionSettings
-from ti_watchdog.outputs.delivery import DeliveryError
-from ti_watchdog.outputs.log_file import RotatedFile
 from ti_watchdog.store import search
-from ti_watchdog.store.outbox import Change
 from ti_watchdog.store.retention import apply_retention
 from ti_watchdog.store.store import Store
 from ti_watchdog.timestamps import utc_now
 
 BULK = {"reasons": ["x" * 4000]}
-
-
-def changes(numbers):
-    return [Change(number, "opened", {"id": f"{number:070}"}) for number in numbers]
-
-
-def numbers_in(path):
-    return [int(json.loads(line)["id"]) for line in path.read_text().splitlines()]
-
-
-@pytest.mark.parametrize("backups", [0, 2])
-def test_the_file_rotates_at_its_size_and_keeps_the_newest(tmp_path, backups):
-    file = RotatedFile(tmp_path / "logs" / "out", max_size=1024, backups=backups)
-    file.deliver(changes(range(7)))
-    file.deliver(changes(range(7, 45)))
-    paths = sorted((tmp_path / "logs").iterdir(), reverse=True)
-    assert [n for path in paths for n in numbers_in(path)] == list(range(40 - 10 * backups, 45))
-    assert max(path.stat().st_size for path in paths) <= 1024
-
-
-def test_a_torn_line_does_not_spoil_the_next(tmp_path):
-    (tmp_path / "out").write_text('{"id": "0')
-    RotatedFile(tmp_path / "out", 1024, 1).deliver(changes([5]))
-    assert int(json.loads((tmp_path / "out").read_text().splitlines()[1])["id"]) == 5
-
-
-def test_a_file_that_cannot_be_written_is_an_error_and_not_a_lost_line(tmp_path):
-    with pytest.raises(DeliveryError, match="Is a directory"):
-        RotatedFile(tmp_path, 1024, 1).deliver(changes([1]))
 
 
 @pytest.fixture

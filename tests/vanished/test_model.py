@@ -267,7 +267,7 @@ def one_row_form(loss):
 @pytest.mark.parametrize(
     ("flavor", "release", "operations"),
     [
-        ("mysql-8.0", "3.3.1", 10_000),
+        pytest.param("mysql-8.0", "3.3.1", 10_000, marks=pytest.mark.long),
         ("postgresql", "3.1.7", 2_000),
         ("sqlite", "2.11.2", 3_000),
         ("sqlite", "3.4.1", 3_000),

@@ -16,6 +16,7 @@ from ti_watchdog.deadlocks.offline import explain_text
 from ti_watchdog.incident import Incident, Kind, Status, incident_id
 from ti_watchdog.timestamps import utc_now
 
+EXPORT_FORMATS = ("jsonl", "json", "csv", "html", "markdown")
 HOSTILE_RUN = "=1+1;@x <img src=x onerror=\"document.title='run'\"> | `a` '\x1b[2J\u202e"
 SALES = {
     "extract_orders": ["wait_for_rates", "clean_orders"],

@@ -9,8 +9,8 @@ from tests.deadlocks.saved import STATUS
 from tests.support.airflow_db import Airflow
 from tests.support.processes import request, wait_for
 from tests.support.receiver import Receiver
+from tests.support.scene import commit, loss, resolved, serving
 from tests.support.servers import free_port
-from tests.web.scene import commit, loss, resolved, serving
 from ti_watchdog.config.load import load_settings
 from ti_watchdog.config.outputs import WebhookSettings
 from ti_watchdog.deadlocks.offline import explain_text

@@ -95,10 +95,10 @@ class Collider:
 
     def start_blocked(self, session, statement):
         """Start a statement, and return its future once the server has it waiting for a lock."""
-        before = self._lock_waits_so_far()
+        before = self._database.server.row_lock_waits()
         future = self._threads.submit(self._run_and_roll_back, session, statement)
         deadline = time.monotonic() + 20
-        while self._lock_waits_so_far() == before:
+        while self._database.server.row_lock_waits() == before:
             assert not future.done(), f"it did not wait: {statement}"
             assert time.monotonic() < deadline
             time.sleep(0.001)
@@ -128,7 +128,3 @@ class Collider:
         error = self.run(session, statement)
         session.rollback()
         return error
-
-    def _lock_waits_so_far(self):
-        with self._database.engine.connect() as connection:
-            return connection.exec_driver_sql("SHOW STATUS LIKE 'Innodb_row_lock_waits'").one()[1]

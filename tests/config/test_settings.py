@@ -1,6 +1,5 @@
 """Settings: where they come from, and how a wrong one is reported."""
 
-import re
 from datetime import timedelta
 
 import pytest
@@ -11,8 +10,6 @@ from ti_watchdog.cli import main
 from ti_watchdog.config.example import render_example
 from ti_watchdog.config.load import load_settings
 from ti_watchdog.config.settings import Settings
-from ti_watchdog.metadb.url import parse_url
-from ti_watchdog.outputs.metrics import CATALOG
 
 EXAMPLE = CHECKOUT / "config.example.yaml"
 URL = "mysql://watchdog:Passw0rd@db/airflow"
@@ -47,20 +44,6 @@ def test_flags_override_the_environment_which_overrides_the_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours"),
-    [
-        *[(f"mysql{d}", "mysql+pymysql") for d in ("", "+mysqldb", "+mysqlconnector", "+aiomysql")],
-        *[
-            (d, "postgresql+psycopg")
-            for d in ("postgres", "postgresql+psycopg2", "postgresql+asyncpg")
-        ],
-    ],
-)
-def test_airflows_driver_names_map_to_ours(theirs, ours):
-    assert parse_url(f"{theirs}://user:p%40ss@db/airflow").drivername == ours
-
-
-@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("poll:\n  intervall: 5s", "unknown setting poll.intervall"),
@@ -85,10 +68,3 @@ def test_invalid_configuration_ends_run_with_one_line(tmp_path, monkeypatch, tex
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert cause in result.stderr
     assert "Passw0rd" not in result.stderr
-
-
-def test_the_reference_lists_every_metric_and_no_other():
-    section = (CHECKOUT / "docs" / "reference.md").read_text().split("## Metrics")[1]
-    listed = re.findall(r"^\| `(\w+)` \|", section.split("\n## ")[0], re.MULTILINE)
-
-    assert listed == [metric.name for metric in CATALOG]

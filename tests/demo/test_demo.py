@@ -1,0 +1,20 @@
+"""`ti-watchdog demo`, as a user runs it."""
+
+import json
+
+from tests.support.daemon import INCIDENT, cli
+
+
+def test_the_demo_loses_rows_strands_a_trigger_and_says_that_it_is_a_simulation():
+    ignored = {"AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": "not a URL"}
+    done = cli("demo", "--duration", "22s", "--listen", "127.0.0.1:0", "--json", **ignored)
+
+    lines = [json.loads(line) for line in done.stdout.splitlines()]
+    incidents = [line for line in lines if line["event"] == "incident"]
+    for incident in incidents:
+        INCIDENT.validate(incident)
+    assert done.returncode == 0
+    assert "This is a simulation" in done.stderr
+    assert {each["cause"] for each in incidents} >= {"trigger_cascade", "unowned_trigger"}
+    assert {each["outcome"] for each in incidents} >= {"silent_success", "stranded"}
+    assert "deadlock" in {each["kind"] for each in incidents}
