@@ -156,6 +156,7 @@ class Daemon:
         successes = set()
 
         def has_polled():
+            assert self.process.poll() is None, f"the daemon has ended: {self.stderr}"
             successes.add(self.metric("check_last_success_timestamp_seconds", check=check) or 0)
             return len(successes - {0}) > 2
 

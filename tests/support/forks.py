@@ -73,7 +73,11 @@ def _forker():
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-m", __name__], stdin=theirs, cwd=CHECKOUT, preexec_fn=obey_file_modes
+            [sys.executable, "-m", __name__],
+            stdin=theirs,
+            stdout=subprocess.PIPE,  # Python notes once whether it can seek there.
+            cwd=CHECKOUT,
+            preexec_fn=obey_file_modes,
         )
     atexit.register(process.wait)
     atexit.register(ours.close)
