@@ -9,7 +9,7 @@ ENV := $(VENV)/.development
 unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := help
-.PHONY: help demo lint test test-fast test-system bench config-example
+.PHONY: help demo lint test test-fast test-full-size test-system bench config-example
 
 help: ## List the targets
 	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 20
@@ -40,10 +40,13 @@ WORKERS ?= 4
 PYTEST := $(PYTHON) -m pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
 
 test: $(ENV) ## Run the tests, on real MySQL and PostgreSQL servers that it fetches
-	$(PYTEST) -m 'not system' $(ARGS)
+	$(PYTEST) -m 'not system and not full_size' $(ARGS)
 
 test-fast: $(ENV) ## Run the tests that need no server, no download and no Airflow
 	$(PYTEST) --fast $(ARGS)
+
+test-full-size: $(ENV) ## Run the three tests that take minutes at production's sizes
+	$(PYTEST) -m full_size $(ARGS)
 
 test-system: $(ENV) ## Run the tests that need Debian packages (docs/testing.md)
 	$(PYTEST) -m system $(ARGS)

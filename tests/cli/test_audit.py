@@ -92,6 +92,7 @@ def test_a_bad_window_is_named(airflow):
     assert "--since" in result.stderr
 
 
+@pytest.mark.slow
 def test_an_unknown_newer_schema_works_by_its_columns(airflow_on):
     airflow = airflow_on(release="3.4.1")
     airflow.start_run("chain").cascade("extract")

@@ -16,6 +16,8 @@ from tests.daemon.faults import Ledger
 from tests.support.processes import wait_for
 from tests.support.servers import READER_PASSWORD
 
+pytestmark = pytest.mark.slow
+
 both_servers = pytest.mark.parametrize("flavor", ["mysql-8.0", "postgresql"])
 OUR_SESSIONS = "SELECT id FROM information_schema.processlist WHERE user = :user"
 OUR_TABLE_LOCKS = """
@@ -259,19 +261,19 @@ def test_time_zones_differ(airflow_on, start, flavor, option):
     assert daemon.metric("oldest_deferral_seconds") < 120
 
 
-@pytest.mark.long
-def test_fifty_thousand_rows_vanish_at_once(airflow, start):
+@pytest.mark.parametrize("lost", [2_000, pytest.param(50_000, marks=pytest.mark.full_size)])
+def test_thousands_of_rows_vanish_at_once(airflow, start, lost):
     for _ in range(10):
-        airflow.start_run("mapped").expand("wait", 5001)
+        airflow.start_run("mapped").expand("wait", lost // 10 + 1)
     daemon = start(airflow)
-    daemon.expect("watched_task_instances", 50_030)
+    daemon.expect("watched_task_instances", lost + 30)
     airflow.sql("DELETE FROM task_instance WHERE map_index > 0")
-    daemon.expect("vanished_task_instances_total", 50_000, seconds=300)
+    daemon.expect("vanished_task_instances_total", lost, seconds=300)
     daemon.settle()
     daemon.expect("undelivered_changes", 0, seconds=300)
 
-    assert daemon.metric("open_vanished_task_instances", confidence="confirmed") == 50_000
-    assert daemon.metric("vanished_task_instances_total") == 50_000
+    assert daemon.metric("open_vanished_task_instances", confidence="confirmed") == lost
+    assert daemon.metric("vanished_task_instances_total") == lost
     assert daemon.terminate() == 0
     logged = [(line["run_id"], line["map_index"]) for line in daemon.events("incident")]
-    assert len(logged) == len(set(logged)) == 50_000
+    assert len(logged) == len(set(logged)) == lost

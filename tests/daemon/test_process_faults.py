@@ -32,7 +32,7 @@ def daemon(airflow, ledger, start):
     return daemon
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_fifty_kills_at_random_moments(airflow, ledger, start):
     chance = random.Random(9)
     daemon = start(airflow, {"poll.interval": "20ms"})
@@ -152,6 +152,7 @@ def test_a_stalled_reader_of_stdout_delays_only_the_lines(daemon, ledger):
     assert {line["map_index"] for line in daemon.events("incident")} == set(ledger.lost)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hours", "verdict"), [("3", "behind"), ("-3", "ahead of")])
 def test_our_clock_differs_from_the_servers_and_is_then_set_back(
     airflow, ledger, start, monkeypatch, hours, verdict

@@ -15,6 +15,7 @@ SECRET_COLUMNS = (
 )
 
 
+@pytest.mark.slow
 def test_a_loss_reaches_the_log_the_metrics_and_the_api_and_no_secret_does(airflow, start):
     run = airflow.start_run("chain", "nightly")
     run.succeed("extract")
@@ -45,6 +46,7 @@ def test_a_loss_reaches_the_log_the_metrics_and_the_api_and_no_secret_does(airfl
     assert not re.search(f"SECRET|{READER_PASSWORD}", "".join([*daemon.lines, *served, state]))
 
 
+@pytest.mark.slow
 def test_it_only_reads_takes_no_lock_and_asks_for_no_secret(airflow_on, start):
     airflow = airflow_on(options=["--general-log", "--log-output=TABLE"])
     run = airflow.start_run("mapped")
@@ -116,6 +118,7 @@ def test_dag_labels_are_capped(airflow, start):
     assert daemon.metric("open_vanished_task_instances") == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
@@ -151,6 +154,7 @@ def test_it_takes_airflows_own_connection_setting(airflow, start):
     daemon.expect_state("ok")
 
 
+@pytest.mark.slow
 def test_it_follows_migrations_while_it_runs(airflow_on, start):
     """Each release's tables, with the same run in them, are swapped in at a stroke."""
     airflows = [airflow_on(release=release) for release in ("2.11.2", "3.3.1", "3.4.1")]

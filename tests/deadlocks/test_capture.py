@@ -309,6 +309,7 @@ def test_a_server_in_another_time_zone_that_restarts(watch, monkeypatch, flavor)
             restart()
 
 
+@pytest.mark.slow
 def test_postgresql_gives_its_count(database, watch):
     db = database("postgresql")
     execute(db.engine, ["CREATE TABLE pair AS SELECT generate_series(0, 1) AS id"])

@@ -2,9 +2,12 @@
 
 import json
 
+import pytest
+
 from tests.support.daemon import INCIDENT, cli
 
 
+@pytest.mark.slow
 def test_the_demo_loses_rows_strands_a_trigger_and_says_that_it_is_a_simulation():
     ignored = {"AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": "not a URL"}
     done = cli("demo", "--duration", "22s", "--listen", "127.0.0.1:0", "--json", **ignored)

@@ -15,6 +15,8 @@ from tests.deploy.charts import (
 )
 from ti_watchdog import __version__
 
+pytestmark = pytest.mark.slow
+
 RULES = yaml.safe_load((CHART / "files" / "alerts.yaml").read_text())
 
 

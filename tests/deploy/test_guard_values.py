@@ -19,6 +19,7 @@ def test_the_values_hold_todays_guard():
     assert VALUES.read_text() == written, "run: make guard-values"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("files", [[VALUES], [SIDECAR, VALUES], [VALUES, SIDECAR]])
 def test_both_processes_get_the_file_as_it_is_with_or_without_the_sidecar(files):
     options = [part for path in files for part in ("--values", path)]

@@ -9,6 +9,8 @@ from tests.support.processes import run
 from tests.support.programs import CHECKOUT, system_program
 from tests.support.servers import free_port
 
+pytestmark = pytest.mark.slow
+
 IMPORT_BOTH = "import ti_watchdog, watchdog.observers; print(ti_watchdog.__file__)"
 
 

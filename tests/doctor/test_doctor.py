@@ -31,6 +31,7 @@ def test_doctor_says_whether_the_cascade_can_happen(database, flavor, release, s
     assert (findings["airflow"]["level"] == "warning") == (setting == "3.4.1")
 
 
+@pytest.mark.slow
 def test_doctor_warns_only_of_an_account_that_can_write(database):
     for flavor in ("mysql-8.0", "postgresql"):
         created = database(flavor)
@@ -69,6 +70,7 @@ def test_the_grant_that_doctor_gives_mends_the_problem(airflow_on, flavor, chang
     assert problems() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("schema", "setting", "verdict", "advice"),
     [

@@ -161,10 +161,11 @@ def test_a_database_error_does_not_end_the_process(site, guarded):
 
 
 @only("3.3.1")
-def test_a_backlog_of_100_000_goes_in_short_transactions(site, guarded):
+@pytest.mark.parametrize("backlog", [5_000, pytest.param(100_000, marks=pytest.mark.full_size)])
+def test_a_backlog_goes_in_short_transactions(site, guarded, backlog):
     site = site()
     site.park(10)
-    site.add_tasks("success", site.add_triggers(100_000))
+    site.add_tasks("success", site.add_triggers(backlog))
     guarded.connect(site.database)
 
     sent = []
@@ -178,7 +179,7 @@ def test_a_backlog_of_100_000_goes_in_short_transactions(site, guarded):
         if verb == "COMMIT":
             transactions.append(changed)
         changed = 0 if verb == "COMMIT" else changed + rows * (verb in ("UPDATE", "DELETE"))
-    assert (sum(transactions), max(transactions)) == (200_000, BATCH)
+    assert (sum(transactions), max(transactions)) == (2 * backlog, BATCH)
     assert (len(site.trigger_ids()), site.lost(), guarded.guard_log()) == (10, 0, [])
 
 

@@ -105,6 +105,7 @@ def test_chart_values_keep_their_defaults(pinned):
     assert differences(read_yaml(pinned / "chart-values.yaml"), today) == []
 
 
+@pytest.mark.slow
 def test_chart_values_have_the_effect_that_they_had(released):
     chart = released["chart"]
 

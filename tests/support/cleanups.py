@@ -31,6 +31,7 @@ class CleanUps:
         self._answers = self._channel.makefile()
         # As a script, its folder would be on the path and hide modules that Airflow needs.
         script = Path(__file__).with_name("inside_airflow.py").read_text()
+        script = f"import gc; gc.disable()\n{script}"  # Until it has imported Airflow.
         with theirs:
             self._process = Process(
                 airflow.command("python", "-c", script, theirs.fileno()),

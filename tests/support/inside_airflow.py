@@ -100,4 +100,5 @@ def fork(port):
 if __name__ == "__main__":
     logging.getLogger("airflow.ti_guard").addHandler(Recorder())
     gc.freeze()
+    gc.enable()
     serve(socket.socket(fileno=int(sys.argv[1])))

@@ -1,6 +1,8 @@
 """Programs that run in the background for the length of a test, and ways to wait for them."""
 
 import contextlib
+import ctypes
+import functools
 import json
 import os
 import signal
@@ -8,6 +10,13 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
+
+PR_SET_PDEATHSIG = 1
+
+
+def end_with_parent():
+    """For `preexec_fn`. When a run is interrupted, xdist kills workers before they clean up."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 class Process:
@@ -77,15 +86,20 @@ def wait_for(condition, what, seconds=60, pause=0.2):
     return value
 
 
+@functools.cache
+def _opener(tls):
+    return urllib.request.build_opener(
+        urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
+    )
+
+
 def request(url, method="GET", body=None, token=None, tls=None):
     """`(status, text)`, with status None while nothing answers. `body` is sent as JSON."""
     headers = {} if body is None else {"Content-Type": "application/json"}
     if token:
         headers["Authorization"] = f"Bearer {token}"
     data = None if body is None else json.dumps(body).encode()
-    opener = urllib.request.build_opener(
-        urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
-    )
+    opener = _opener(tls)
     try:
         response = opener.open(urllib.request.Request(url, data, headers, method=method), None, 60)
     except urllib.error.HTTPError as refusal:

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import programs
 
-SLOW_FIXTURES = {"mysql_db", "lobby", "collider_on"}
+SLOW_FIXTURES = {"mysql_db", "lobby", "collider_on", "oldest"}
 
 
 def pytest_addoption(parser):
@@ -30,9 +30,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if group := _group(item):
             item.add_marker(pytest.mark.xdist_group(group))
-    items.sort(
-        key=lambda item: (not item.get_closest_marker("long"), not _group(item), _group(item))
-    )
+    # Groups take longest, so they start first.
+    items.sort(key=lambda item: (not _group(item), _group(item)))
 
 
 def _parameters(item):
@@ -41,7 +40,7 @@ def _parameters(item):
 
 def _is_slow(item):
     return (
-        any(map(item.get_closest_marker, ("slow", "long", "system")))
+        any(map(item.get_closest_marker, ("slow", "full_size", "system")))
         or _parameters(item).get("flavor", "sqlite") != "sqlite"
         or not SLOW_FIXTURES.isdisjoint(item.fixturenames)
     )
@@ -50,8 +49,6 @@ def _is_slow(item):
 def _group(item):
     """Tests that share something which is costly to start stay on one worker."""
     parameters = _parameters(item)
-    if item.get_closest_marker("long"):
-        return ""
     if "airflows" in item.fixturenames:
         return f"airflow-{parameters.get('release', '3.3.1')}"
     if parameters.get("flavor") in ("mysql-8.4", "mysql-9"):

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from tests.support.processes import end_with_parent
 from tests.support.programs import (
     CACHE,
     CHECKOUT,
@@ -178,6 +179,7 @@ class Server:
                 stderr=log,
                 cwd=self.directory,
                 start_new_session=True,
+                preexec_fn=end_with_parent,
                 **self._account,
             )
         deadline = time.monotonic() + START_SECONDS
@@ -262,7 +264,14 @@ class MySQL(Server):
         "--innodb-doublewrite=0",
         "--innodb-file-per-table=0",
     )
-    own_options = ("--mysqlx=OFF", "--skip-log-bin")
+    own_options = (
+        "--mysqlx=OFF",
+        "--skip-log-bin",
+        # Threads that spin or poll take the few cores from the other workers.
+        "--innodb-log-writer-threads=OFF",
+        "--innodb-purge-threads=1",
+        "--innodb-sync-spin-loops=0",
+    )
 
     def __init__(self, flavor, options):
         super().__init__(flavor, options)

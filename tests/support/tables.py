@@ -1,11 +1,14 @@
 """Writes rows into any release's tables, with only the columns that the release has."""
 
+import functools
+import re
 import uuid
 from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-_COLUMNS = {}
+_COLUMNS, _FILLERS = {}, {}
+PARAMETER = re.compile(r"(?<![:\w]):(\w+)")
 
 
 class Tables:
@@ -20,7 +23,7 @@ class Tables:
             self._connection = None
 
     def columns(self, table):
-        key = self.database.server.flavor, self.database.release, table
+        key = *self._schema, table
         if key not in _COLUMNS:
             inspector = sa.inspect(self.database.engine)
             found = inspector.get_columns(table) if inspector.has_table(table) else []
@@ -34,10 +37,9 @@ class Tables:
         """Within a transaction that `commit` ends. Names are quoted as "name"."""
         if self._connection is None:
             self._connection = self.database.engine.connect()
-        if self.dialect == "mysql":
-            sql = sql.replace('"', "`")
-        rows = [{k: self._bound(v) for k, v in row.items()} for row in parameters or [named]]
-        return self._connection.execute(sa.text(sql), rows if parameters else rows[0])
+        sql, names = _for_the_driver(sql, self.dialect)
+        rows = [tuple(self._bound(row[name]) for name in names) for row in parameters or [named]]
+        return self._connection.exec_driver_sql(sql, rows if parameters else rows[0])
 
     def commit(self):
         if self._connection:
@@ -77,13 +79,18 @@ class Tables:
     def compact_uuid(self, value):
         return {"mysql": value.bytes, "postgresql": str(value), "sqlite": value.hex}[self.dialect]
 
+    @property
+    def _schema(self):
+        return self.database.server.flavor, self.database.release
+
     def _insert(self, table, rows):
         columns = self.columns(table)
-        filler = {
-            name: _filler(column)
-            for name, column in columns.items()
-            if not column["nullable"] and column.get("default") is None and name != "id"
-        }
+        if (filler := _FILLERS.get(key := (*self._schema, table))) is None:
+            filler = _FILLERS[key] = {
+                name: self._bound(_filler(column))
+                for name, column in columns.items()
+                if not column["nullable"] and column.get("default") is None and name != "id"
+            }
         rows = [filler | {k: v for k, v in row.items() if k in columns} for row in rows]
         names = ", ".join(f'"{name}"' for name in rows[0])
         values = ", ".join(f":{name}" for name in rows[0])
@@ -93,6 +100,16 @@ class Tables:
         if isinstance(value, datetime) and self.dialect != "postgresql":
             return value.astimezone(UTC).replace(tzinfo=None).isoformat(" ", "microseconds")
         return value
+
+
+@functools.lru_cache(maxsize=1000)
+def _for_the_driver(sql, dialect):
+    """The text, and its parameters in order. SQLAlchemy's compiler is slow on many rows."""
+    if dialect == "mysql":
+        sql = sql.replace('"', "`")
+    if dialect != "sqlite":
+        sql = sql.replace("%", "%%")
+    return PARAMETER.sub("?" if dialect == "sqlite" else "%s", sql), PARAMETER.findall(sql)
 
 
 def _matching(where):

@@ -13,10 +13,10 @@ SET_STATE = "UPDATE task_instance SET state = :state WHERE task_id = 'extract'"
 
 
 @pytest.fixture
-def deferred(stage):
+def deferred(stage, usual_flavor):
     """A healthy Airflow with one deferred task."""
 
-    def build(flavor="mysql-8.0", release="3.3.1", triggers=NO_GRACE, **settings):
+    def build(flavor=usual_flavor, release="3.3.1", triggers=NO_GRACE, **settings):
         airflow, watch = stage(flavor, release, triggers=triggers, **settings)
         airflow.triggerer = airflow.add_job("TriggererJob")
         run = airflow.start_run("chain")
@@ -82,6 +82,7 @@ def test_nothing_opens_within_its_grace_period(deferred, cause):
     assert causes(watch) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("release", "table"),
     [

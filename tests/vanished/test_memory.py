@@ -218,6 +218,7 @@ def test_a_restart_repeats_nothing_and_finds_what_went_meanwhile(stage):
     assert watch.counter("vanished_task_instances_total") == {"trigger_cascade": 2}
 
 
+@pytest.mark.slow
 def test_copies_agree_on_the_id_and_a_reused_run_id_gets_another(stage):
     airflow, watch = stage()
     _, late_copy = stage()
@@ -319,6 +320,7 @@ def test_a_crash_amid_a_mass_loss_loses_and_doubles_nothing(stage, monkeypatch, 
     assert watch.counter("vanished_task_instances_total") == {"unknown": 599}
 
 
+@pytest.mark.slow
 def test_a_read_that_is_cut_short_accuses_nobody_and_hides_no_other_run(stage, monkeypatch):
     airflow, watch = stage()
     large, small = airflow.start_run("mapped", "large"), airflow.start_run("chain", "small")
