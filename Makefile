@@ -36,7 +36,7 @@ lint: $(ENV) ## Run ruff on all code and strict mypy on the source
 	$(BIN)/mypy
 
 # More workers than cores, as many tests wait for polls and time-outs.
-WORKERS ?= 4
+WORKERS ?= 3
 PYTEST := $(PYTHON) -m pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
 
 test: $(ENV) ## Run the tests, on real MySQL and PostgreSQL servers that it fetches

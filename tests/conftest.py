@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.airflow_db import Airflow
 from tests.support.daemon import ForkedDaemon, in_process
-from tests.support.servers import start_server
+from tests.support.servers import Servers, start_server
 
 # These install and run Airflow itself: `make e2e`.
 collect_ignore = ["e2e"]
@@ -35,16 +35,14 @@ def cleanup():
 
 @pytest.fixture(scope="session")
 def servers():
-    """`servers(flavor)`: the session's one server of that flavor, started on first use."""
-    running = {}
     with contextlib.ExitStack() as stack:
+        yield Servers(stack)
 
-        def server_of(flavor):
-            if flavor not in running:
-                running[flavor] = stack.enter_context(start_server(flavor))
-            return running[flavor]
 
-        yield server_of
+@pytest.fixture(autouse=True)
+def _rest_after_the_test(servers):
+    yield
+    servers.pause_the_rarely_used()
 
 
 @pytest.fixture
@@ -101,10 +99,11 @@ def shared_databases(servers):
     databases = {}
 
     def emptied(flavor, release):
+        server = servers(flavor)
         if (flavor, release) in databases:
             databases[flavor, release].reset()
         else:
-            databases[flavor, release] = servers(flavor).create_database(release)
+            databases[flavor, release] = server.create_database(release)
         return databases[flavor, release]
 
     return emptied

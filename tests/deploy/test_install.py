@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support.processes import run
-from tests.support.programs import CHECKOUT, system_program
+from tests.support.programs import CACHE, CHECKOUT, system_program
 from tests.support.servers import free_port
 
 pytestmark = pytest.mark.slow
@@ -16,7 +16,8 @@ IMPORT_BOTH = "import ti_watchdog, watchdog.observers; print(ti_watchdog.__file_
 
 def wheel(directory):
     """Built from the source distribution, so that one is checked too."""
-    run(sys.executable, "-m", "build", "--outdir", directory / "dist", CHECKOUT)
+    build = [sys.executable, "-m", "build", "--installer", "uv", "--outdir", directory / "dist"]
+    run(*build, CHECKOUT, env=os.environ | {"UV_NO_CONFIG": "1", "UV_CACHE_DIR": str(CACHE / "uv")})
     [built] = (directory / "dist").glob("*.whl")
     return built
 

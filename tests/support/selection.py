@@ -1,8 +1,11 @@
 """Which tests `--fast` runs, and in what order the workers take the tests."""
 
+import gc
+
 import pytest
 
 from tests.support import programs
+from tests.support.servers import RARELY_USED
 
 SLOW_FIXTURES = {"mysql_db", "lobby", "collider_on", "oldest"}
 
@@ -34,6 +37,11 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: (not _group(item), _group(item)))
 
 
+def pytest_collection_finish():
+    """Else each full garbage collection walks every module and test again."""
+    gc.freeze()
+
+
 def _parameters(item):
     return item.callspec.params if hasattr(item, "callspec") else {}
 
@@ -51,7 +59,7 @@ def _group(item):
     parameters = _parameters(item)
     if "airflows" in item.fixturenames:
         return f"airflow-{parameters.get('release', '3.3.1')}"
-    if parameters.get("flavor") in ("mysql-8.4", "mysql-9"):
+    if parameters.get("flavor") in RARELY_USED:
         return parameters["flavor"]
     # A module's own fixtures may also carry one story through its tests.
     definitions = item._fixtureinfo.name2fixturedefs.values()

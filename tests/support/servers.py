@@ -33,6 +33,8 @@ HOST = "127.0.0.1"
 ADMIN_PASSWORD = "admin-Passw0rd"
 READER_PASSWORD = "reader-Passw0rd"
 START_SECONDS = 120
+MEMORY = "/dev/shm"
+RARELY_USED = ("mysql-8.4", "mysql-9")
 
 CREATE_MYSQL_ADMIN = f"""\
 CREATE USER IF NOT EXISTS admin IDENTIFIED BY '{ADMIN_PASSWORD}';
@@ -73,6 +75,26 @@ def start_server(flavor, options=()):
         server.close()
         raise
     return server
+
+
+class Servers:
+    """`servers(flavor)`: one server of each flavor, started on first use."""
+
+    def __init__(self, stack):
+        self._stack = stack
+        self._running = {}
+
+    def __call__(self, flavor):
+        if flavor not in self._running:
+            self._running[flavor] = self._stack.enter_context(start_server(flavor))
+        if flavor in RARELY_USED:
+            self._running[flavor].resume()
+        return self._running[flavor]
+
+    def pause_the_rarely_used(self):
+        """Even an idle MySQL polls, and each worker has its own."""
+        for flavor in self._running.keys() & RARELY_USED:
+            self._running[flavor].pause()
 
 
 def free_port():
@@ -142,7 +164,7 @@ class Server:
         self.flavor = flavor
         self.options = list(options)
         self.port = free_port()
-        self.directory = Path(tempfile.mkdtemp(prefix=f"ti-watchdog-{flavor}-"))
+        self.directory = Path(tempfile.mkdtemp(prefix=f"ti-watchdog-{flavor}-", dir=self.place()))
         self.data = self.directory / "data"
         self.error_log = self.directory / "error.log"
         self.engine = self.connect(self.url("admin", ADMIN_PASSWORD, self.admin_database))
@@ -160,6 +182,16 @@ class Server:
     @property
     def pid(self):
         return self._process.pid if self._process else None
+
+    def place(self):
+        """Where its directory goes. None is the usual place of temporary files."""
+        return None
+
+    def pause(self):
+        self._process.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self._process.send_signal(signal.SIGCONT)
 
     def url(self, user, password, database):
         return f"{self.driver}://{user}:{password}@{HOST}:{self.port}/{database}"
@@ -282,6 +314,10 @@ class MySQL(Server):
         """The tests' own statements need neither TCP nor TLS."""
         local = {"unix_socket": f"{self.directory}/socket", "ssl_disabled": True}
         return sa.create_engine(url, connect_args=self.connect_args | local, pool_pre_ping=True)
+
+    def place(self):
+        has_room = os.access(MEMORY, os.W_OK) and shutil.disk_usage(MEMORY).free > 8 * 2**30
+        return MEMORY if has_room else None
 
     def program(self):
         return conda_prefix(self.flavor) / "bin" / "mysqld"
