@@ -185,7 +185,6 @@ class Server:
 
     def place(self):
         """Where its directory goes. None is the usual place of temporary files."""
-        return None
 
     def pause(self):
         self._process.send_signal(signal.SIGSTOP)
