@@ -5,6 +5,7 @@ from importlib.metadata import entry_points
 from importlib.resources import files
 
 import pytest
+import time_machine
 import yaml
 
 from tests.deploy.charts import CHART
@@ -50,13 +51,15 @@ def test_commands_take_what_they_took(released):
 
 
 def test_exit_codes_mean_what_they_meant(released, richest_site):
-    today = interface.exit_codes(richest_site, lambda *words: in_process(*words).exit_code)
+    with time_machine.travel(richest_site.resumed_at):
+        today = interface.exit_codes(richest_site, lambda *words: in_process(*words).exit_code)
 
     assert differences(released["exit_codes"], today) == []
 
 
 def test_doctor_gives_the_same_findings_and_fields(released, richest_site):
-    _, findings = doctor(richest_site.database.reader_url)
+    with time_machine.travel(richest_site.resumed_at):
+        _, findings = doctor(richest_site.database.reader_url)
 
     today = {name: dict.fromkeys(finding, True) for name, finding in findings.items()}
     assert differences(released["doctor"], today) == []
