@@ -9,12 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
-from ti_watchdog.incident import Incident, Json
-
-if TYPE_CHECKING:
-    from ti_watchdog.store.store import Store
+from ti_watchdog.incident import Confidence, Incident, Json, Kind
 
 Labels = tuple[str, ...]
 Item = TypeVar("Item")
@@ -41,18 +38,22 @@ class Metric:
     """Series that exist before their first event, so that it shows as an increase."""
 
 
+Readings = dict[Metric, Mapping[Labels, float]]
+
+
 @dataclass(slots=True)
 class Findings:
     """One batch of a poll's results. What is stored is stored in one transaction."""
 
     incidents: list[Incident] = field(default_factory=list)
     """Each in the state that it should now have. Repeating an unchanged one does nothing."""
-    remember: dict[str, Any] = field(default_factory=dict)
-    """JSON values to keep in this check's memory."""
-    forget: list[str] = field(default_factory=list)
+    save: dict[str, Any] = field(default_factory=dict)
+    """JSON values for this check's later polls, by key. Their form is part of the state format."""
+    discard: list[str] = field(default_factory=list)
+    """Keys of saved values that are no longer needed."""
     counts: Counter[tuple[Metric, Labels]] = field(default_factory=Counter)
     """Increments of counters that the store keeps across restarts."""
-    readings: dict[Metric, Mapping[Labels, float]] = field(default_factory=dict)
+    readings: Readings = field(default_factory=dict)
     """Gauges and the server's own counters. Each replaces all series of its metric."""
     graphs: dict[str, Json] = field(default_factory=dict)
     """A run's task graph by incident group: stored once, however many rows the run lost."""
@@ -62,18 +63,32 @@ class Findings:
     def absorb(self, later: "Findings") -> None:
         """Make two batches one transaction."""
         self.incidents += later.incidents
-        for key in later.forget:
-            self.remember.pop(key, None)
-        self.forget += later.forget
-        self.remember |= later.remember
+        for key in later.discard:
+            self.save.pop(key, None)
+        self.discard += later.discard
+        self.save |= later.save
         self.counts += later.counts
         self.readings |= later.readings
         self.graphs |= later.graphs
         self.events += later.events
 
 
+class StoredState(Protocol):
+    """What a check may read of the store. It writes only by yielding findings."""
+
+    def get(self, incident_id: str) -> Incident | None: ...
+
+    def unresolved(self, kind: Kind) -> dict[str, Confidence]: ...
+
+    def unresolved_in_group(self, group: str) -> Iterator[Incident]: ...
+
+    def saved(self, check: str, key: str) -> Any: ...
+
+    def saved_under(self, check: str, prefix: str) -> Iterator[tuple[str, Any]]: ...
+
+
 class Check(Protocol):
-    def poll(self, store: "Store") -> Iterator[Findings]:
+    def poll(self, store: StoredState) -> Iterator[Findings]:
         """Read the database once and yield what was found, in batches that fit in memory.
 
         When a `yield` returns, that batch is stored: only then may the check's own caches move

@@ -3,6 +3,9 @@
 Every message is one line, names the cause and is safe to show: no password, no row data.
 """
 
+import traceback
+from pathlib import Path
+
 
 class WatchdogError(Exception):
     """The job could not be done. Commands print the message and exit with code 2."""
@@ -55,3 +58,10 @@ class LockedError(DatabaseError):
 
 class NotAirflowError(DatabaseError):
     """The database lacks Airflow's tables or columns."""
+
+
+def describe_bug(error: Exception) -> str:
+    """Say where it happened. The message is left out, because it may quote a row."""
+    frames = traceback.extract_tb(error.__traceback__)[-3:]
+    places = " < ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames[::-1])
+    return f"internal error: {type(error).__name__} at {places}"

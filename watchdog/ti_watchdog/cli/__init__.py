@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from ti_watchdog import __version__
-from ti_watchdog.errors import WatchdogError
-from ti_watchdog.terminal import printable
+from ti_watchdog.errors import WatchdogError, describe_bug
+from ti_watchdog.render.terminal import printable
 
 COMMANDS = ("run", "audit", "doctor", "deadlocks", "incidents", "demo")
 
@@ -42,8 +42,6 @@ class _Commands(click.Group):
             message = f"{error.filename or 'cannot write the output'}: {error.strerror}"
         except Exception as error:
             # Python's own exit code, 1, would read as "findings".
-            from ti_watchdog.daemon.runner import describe_bug
-
             message = describe_bug(error)
         click.echo(f"ti-watchdog: {printable(message)}", err=True)
         raise click.exceptions.Exit(EXIT_FAILED)

@@ -10,7 +10,6 @@ from typing import TextIO
 
 import click
 
-from ti_watchdog.audit_report import AuditReport
 from ti_watchdog.cli import EXIT_FINDINGS
 from ti_watchdog.cli.options import config_option, db_url_option
 from ti_watchdog.cli.output import opened
@@ -18,12 +17,13 @@ from ti_watchdog.config.load import load_settings
 from ti_watchdog.errors import WatchdogError
 from ti_watchdog.incident import Confidence, Incident
 from ti_watchdog.metadb.database import MetadataDatabase
-from ti_watchdog.outputs.formats import write_csv, write_json
-from ti_watchdog.outputs.html_report import write_html
-from ti_watchdog.outputs.wording import counted
-from ti_watchdog.terminal import aligned, printable
+from ti_watchdog.render.formats import write_csv, write_json
+from ti_watchdog.render.html_report import write_html
+from ti_watchdog.render.terminal import aligned, printable
+from ti_watchdog.render.wording import counted
 from ti_watchdog.timestamps import parse_moment
-from ti_watchdog.vanished.audit import TOO_LARGE
+from ti_watchdog.vanished.audit.report import AuditReport
+from ti_watchdog.vanished.audit.scan import TOO_LARGE
 
 FORMATS = ("table", "json", "csv", "html")
 UNJUDGED_NAMED = 10

@@ -6,9 +6,9 @@ from typing import BinaryIO
 import click
 
 from ti_watchdog.deadlocks.offline import explain_text
-from ti_watchdog.deadlocks.text import MAX_INPUT_BYTES, decode
-from ti_watchdog.outputs.formats import write_json
-from ti_watchdog.outputs.plain import write_text
+from ti_watchdog.deadlocks.sources.saved_text import MAX_INPUT_BYTES, decode
+from ti_watchdog.render.formats import write_json
+from ti_watchdog.render.plain import write_text
 
 NOTHING_FOUND = (
     "ti-watchdog: no deadlock report in this text. Expected the output of SHOW ENGINE INNODB "

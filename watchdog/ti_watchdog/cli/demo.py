@@ -15,11 +15,11 @@ from ti_watchdog.config.load import load_settings
 from ti_watchdog.daemon.daemon import Daemon
 from ti_watchdog.daemon.process import serve
 from ti_watchdog.deadlocks.offline import explain_text
+from ti_watchdog.delivery.log import Stdout, WriteLine
 from ti_watchdog.demo.airflow import PretendAirflow
 from ti_watchdog.demo.workload import Workload
 from ti_watchdog.errors import ConfigError
-from ti_watchdog.outputs.log import Stdout, WriteLine
-from ti_watchdog.terminal import printable
+from ti_watchdog.render.terminal import printable
 from ti_watchdog.timestamps import parse_duration
 
 # Short enough to watch.

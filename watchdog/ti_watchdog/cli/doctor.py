@@ -12,7 +12,7 @@ from ti_watchdog.cli.options import config_option, db_url_option
 from ti_watchdog.config.load import load_settings
 from ti_watchdog.doctor.diagnosis import diagnose
 from ti_watchdog.metadb.database import MetadataDatabase
-from ti_watchdog.terminal import aligned
+from ti_watchdog.render.terminal import aligned
 
 
 @click.command("doctor")

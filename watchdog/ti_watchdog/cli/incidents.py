@@ -17,11 +17,11 @@ from ti_watchdog.cli.output import opened
 from ti_watchdog.config.load import load_settings
 from ti_watchdog.config.settings import Settings
 from ti_watchdog.incident import Incident, Json, Status
-from ti_watchdog.outputs.anonymize import Anonymizer
-from ti_watchdog.outputs.formats import write_csv, write_json, write_jsonl
-from ti_watchdog.outputs.html_report import write_html
-from ti_watchdog.outputs.markdown import write_markdown
-from ti_watchdog.outputs.plain import write_table, write_text
+from ti_watchdog.render.anonymize import Anonymizer
+from ti_watchdog.render.formats import write_csv, write_json, write_jsonl
+from ti_watchdog.render.html_report import write_html
+from ti_watchdog.render.markdown import write_markdown
+from ti_watchdog.render.plain import write_table, write_text
 from ti_watchdog.store import search
 from ti_watchdog.store.search import Filter
 from ti_watchdog.store.store import Store

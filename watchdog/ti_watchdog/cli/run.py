@@ -8,8 +8,8 @@ from ti_watchdog.cli.options import config_option, db_url_option, listen_option,
 from ti_watchdog.config.load import load_settings
 from ti_watchdog.daemon.daemon import Daemon
 from ti_watchdog.daemon.process import serve
+from ti_watchdog.delivery.log import Stdout
 from ti_watchdog.metadb.url import check_url_settings
-from ti_watchdog.outputs.log import Stdout
 
 
 @click.command("run")

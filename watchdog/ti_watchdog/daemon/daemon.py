@@ -13,23 +13,24 @@ from ti_watchdog.checks import Check, CheckState
 from ti_watchdog.config.settings import Settings
 from ti_watchdog.daemon.exposure import ExposureWatch, WithExposure
 from ti_watchdog.daemon.heap import share_one_heap
+from ti_watchdog.daemon.metrics import build_registry
 from ti_watchdog.daemon.runner import CheckRunner
-from ti_watchdog.daemon.status import PULSE_SECONDS, CheckStatus, StatusBoard
 from ti_watchdog.deadlocks.check import DeadlockCheck
+from ti_watchdog.delivery.courier import Courier
+from ti_watchdog.delivery.incident_log import IncidentLog
+from ti_watchdog.delivery.log import BackgroundWriter, WriteLine, json_logger
+from ti_watchdog.delivery.sinks import export_sinks
 from ti_watchdog.errors import StateError
 from ti_watchdog.metadb.database import MetadataDatabase
-from ti_watchdog.outputs.delivery import Courier
-from ti_watchdog.outputs.log import BackgroundWriter, IncidentLog, WriteLine, json_logger
-from ti_watchdog.outputs.metrics import build_registry
-from ti_watchdog.outputs.sinks import export_sinks
+from ti_watchdog.status import PULSE_SECONDS, CheckStatus, StatusBoard
 from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.store.retention import apply_retention
 from ti_watchdog.timestamps import format_duration, utc_now
 from ti_watchdog.triggers.check import TriggerCheck
-from ti_watchdog.vanished.audit_check import AuditCheck
-from ti_watchdog.vanished.check import VanishedCheck
-from ti_watchdog.vanished.examiner import Examiner
-from ti_watchdog.vanished.referrals import Referrals
+from ti_watchdog.vanished.audit.check import AuditCheck
+from ti_watchdog.vanished.damaged_runs import DamagedRunQueue
+from ti_watchdog.vanished.read.cases import CaseReader
+from ti_watchdog.vanished.watch.check import VanishedCheck
 from ti_watchdog.web.server import WebServer
 
 RETENTION_SECONDS = 60
@@ -111,7 +112,11 @@ class Daemon:
 
     def _build_runners(self) -> list[CheckRunner]:
         settings = self._settings
-        examiner, referrals, exposure = Examiner(settings), Referrals(), ExposureWatch(settings)
+        examiner, referrals, exposure = (
+            CaseReader(settings),
+            DamagedRunQueue(),
+            ExposureWatch(settings),
+        )
         checks: dict[str, tuple[bool, Callable[[MetadataDatabase], Check]]] = {
             "vanished": (
                 settings.vanished.enabled,

@@ -4,12 +4,31 @@ import threading
 import time
 from collections.abc import Iterator
 
-from ti_watchdog.checks import Check, Findings
+from ti_watchdog.checks import Check, Findings, Metric, Readings, StoredState
 from ti_watchdog.config.settings import Settings
-from ti_watchdog.doctor.metrics import exposure_readings
-from ti_watchdog.doctor.site import read_site
 from ti_watchdog.metadb.database import MetadataDatabase
-from ti_watchdog.store.store import Store
+from ti_watchdog.metadb.exposure import Exposed, exposures
+from ti_watchdog.metadb.site import Site, read_site
+
+EXPOSURE = Metric(
+    "exposure",
+    "gauge",
+    "1 for whether this Airflow is exposed to an upstream fault: yes, possibly or no.",
+    ("fault", "exposed"),
+)
+EXPOSURE_OBSERVED = Metric(
+    "exposure_observed",
+    "gauge",
+    "1 if every clean-up was seen in the statement digests; 0 if the release had to stand in.",
+)
+GUARD_ACTIVE = Metric(
+    "guard_active",
+    "gauge",
+    "1 if the process runs only the guard's clean-up; absent while none of its own is seen.",
+    ("process",),
+)
+
+METRICS = (EXPOSURE, EXPOSURE_OBSERVED, GUARD_ACTIVE)
 
 # The server builds its whole table of digests for each reading, so not every poll takes one.
 POLLS_PER_READING = 6
@@ -31,7 +50,7 @@ class ExposureWatch:
             if time.monotonic() < self._due_at:
                 return
             self._due_at = time.monotonic() + self._pause
-        yield Findings(readings=exposure_readings(read_site(database, self._airflow)))
+        yield Findings(readings=_readings(read_site(database, self._airflow)))
 
 
 class WithExposure:
@@ -42,6 +61,22 @@ class WithExposure:
         self._database = database
         self._watch = watch
 
-    def poll(self, store: Store) -> Iterator[Findings]:
+    def poll(self, store: StoredState) -> Iterator[Findings]:
         yield from self._check.poll(store)
         yield from self._watch.read_if_due(self._database)
+
+
+def _readings(site: Site) -> Readings:
+    return {
+        EXPOSURE: {
+            (fault, answer.value): exposure.exposed is answer
+            for fault, exposure in exposures(site).items()
+            for answer in Exposed
+        },
+        EXPOSURE_OBSERVED: {(): not site.unseen} if site.dialect == "mysql" else {},
+        GUARD_ACTIVE: {
+            (process.value,): site.is_guarded(process)
+            for process, running in site.running.items()
+            if running
+        },
+    }

@@ -2,16 +2,20 @@
 
 import threading
 import time
-import traceback
 from collections.abc import Callable
-from pathlib import Path
 
 from structlog.typing import FilteringBoundLogger
 
 from ti_watchdog.checks import Check, CheckState
-from ti_watchdog.daemon.status import CheckStatus, StatusBoard
-from ti_watchdog.errors import StateError, UnpermittedError, UnsupportedError, WatchdogError
+from ti_watchdog.errors import (
+    StateError,
+    UnpermittedError,
+    UnsupportedError,
+    WatchdogError,
+    describe_bug,
+)
 from ti_watchdog.metadb.database import MetadataDatabase
+from ti_watchdog.status import CheckStatus, StatusBoard
 from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.store.store import Store
 
@@ -110,10 +114,3 @@ def _verdict(failure: Exception | None) -> tuple[CheckState, str | None]:
     if isinstance(failure, WatchdogError):
         return CheckState.FAILING, str(failure)
     return CheckState.FAILING, describe_bug(failure)
-
-
-def describe_bug(error: Exception) -> str:
-    """Say where it happened. The message is left out, because it may quote a row."""
-    frames = traceback.extract_tb(error.__traceback__)[-3:]
-    places = " < ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames[::-1])
-    return f"internal error: {type(error).__name__} at {places}"

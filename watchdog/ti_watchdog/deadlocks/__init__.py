@@ -1,4 +1,5 @@
 """Finds the database's deadlocks and explains them in Airflow's terms.
 
-sources -> parser -> Report -> explain (masking, records, attribution, signatures) -> Incident
+sources/ reads a text, innodb/ parses it, sql/ masks and attributes each statement in it, and
+explain/ writes the incident.
 """

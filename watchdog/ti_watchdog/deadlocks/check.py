@@ -4,22 +4,24 @@ import time
 from collections.abc import Iterator
 from datetime import datetime
 
-from ti_watchdog.checks import Findings
+from ti_watchdog.checks import Findings, StoredState
 from ti_watchdog.config.settings import Settings
 from ti_watchdog.deadlocks import metrics
 from ti_watchdog.deadlocks.capture import FILE, STATUS, TABLE, Capture
-from ti_watchdog.deadlocks.lock_waits import LockWaits
-from ti_watchdog.deadlocks.log_file import LogFile
-from ti_watchdog.deadlocks.server import Counters, Server, read_counters, read_server
+from ti_watchdog.deadlocks.postgresql.counter import count_deadlocks
+from ti_watchdog.deadlocks.sources.lock_waits import LockWaits
+from ti_watchdog.deadlocks.sources.log_file import LogFile
+from ti_watchdog.deadlocks.sources.server import (
+    Counters,
+    Server,
+    read_counters,
+    read_is_airflow_2,
+    read_server,
+)
 from ti_watchdog.errors import DatabaseError, UnpermittedError, UnreachableError, UnsupportedError
 from ti_watchdog.metadb.database import MetadataDatabase
-from ti_watchdog.store.store import Store
+from ti_watchdog.metadb.mysql_server import grant
 
-POSTGRESQL_COUNT = "SELECT deadlocks FROM pg_stat_database WHERE datname = current_database()"
-TASK_COLUMNS = """
-SELECT column_name FROM information_schema.columns
-WHERE table_schema = DATABASE() AND table_name = 'task_instance'
-"""
 NO_DEADLOCKS_IN_SQLITE = "SQLite has one writer at a time, and so no deadlocks"
 
 STORM_ENDS_AFTER_SECONDS = 5
@@ -45,24 +47,25 @@ class DeadlockCheck:
         self._try_log_table_at = 0.0
         self._source_errors: dict[str, str] = {}
 
-    def poll(self, store: Store) -> Iterator[Findings]:
+    def poll(self, store: StoredState) -> Iterator[Findings]:
         next_poll_at = time.monotonic() + self._poll_seconds
         with self._database.snapshot(airflow_schema=False) as snapshot:
             if snapshot.dialect == "sqlite":
                 raise UnsupportedError(NO_DEADLOCKS_IN_SQLITE)
             if snapshot.dialect == "postgresql":
-                server, count = None, snapshot.value(POSTGRESQL_COUNT)
+                server, count = None, count_deadlocks(snapshot)
             else:
                 server = read_server(snapshot)
                 if server.connection_id != self._connection_id:
-                    columns = {name for (name,) in snapshot.rows(TASK_COLUMNS)}
-                    self._is_airflow_2 = "id" not in columns if columns else None
+                    self._is_airflow_2 = read_is_airflow_2(snapshot)
         if server is None:
             yield Findings(readings={metrics.POSTGRESQL_DEADLOCKS: {(): count}})
         else:
             yield from self._poll_innodb(store, server, next_poll_at)
 
-    def _poll_innodb(self, store: Store, server: Server, next_poll_at: float) -> Iterator[Findings]:
+    def _poll_innodb(
+        self, store: StoredState, server: Server, next_poll_at: float
+    ) -> Iterator[Findings]:
         capture = Capture(
             self._database,
             store,
@@ -71,7 +74,7 @@ class DeadlockCheck:
             started_at=self._started_at,
             lock_waits=self._lock_waits.recent(server),
         )
-        has_baseline = capture.ledger.server_count is not None
+        has_baseline = capture.progress.server_count is not None
         try:
             # It may be another server, or a restarted one, whose count happens to be the same.
             counters, new = self._sample(capture, server.connection_id != self._connection_id)
@@ -80,10 +83,10 @@ class DeadlockCheck:
             yield self._with_readings(capture, Counters(), is_permitted=False)
             if self._log_file:
                 self._started_at = self._started_at or server.now
-            fix = server.grant("PROCESS ON *.*")
+            fix = grant("PROCESS ON *.*", server.account)
             raise UnpermittedError(f"deadlocks cannot be seen without: {fix}", error.code) from None
         yield from self._read_log_file(capture)
-        uncaptured = capture.ledger.settle(capture.captured if has_baseline else 0)
+        uncaptured = capture.progress.settle(capture.captured if has_baseline else 0)
         if uncaptured:
             capture.findings.counts[metrics.UNCAPTURED, ()] += uncaptured
         yield self._with_readings(capture, counters)
@@ -100,7 +103,7 @@ class DeadlockCheck:
         with self._database.snapshot(airflow_schema=False) as snapshot:
             capture.server = read_server(snapshot)
             counters = read_counters(snapshot)
-        new = 0 if counters.deadlocks is None else capture.ledger.count(counters.deadlocks)
+        new = 0 if counters.deadlocks is None else capture.progress.count(counters.deadlocks)
         if new or look_anyway or counters.deadlocks is None:
             capture.from_status()
             self._read_log_table(capture)

@@ -1,9 +1,9 @@
 """Explains the deadlocks in a text, with no database at hand."""
 
-from ti_watchdog.deadlocks.explain import explain, occurred_at, report_id
-from ti_watchdog.deadlocks.parser import parse_reports
-from ti_watchdog.deadlocks.report import Report
-from ti_watchdog.deadlocks.text import pasted_lines
+from ti_watchdog.deadlocks.explain.incidents import explain, occurred_at, report_id
+from ti_watchdog.deadlocks.innodb.parser import parse_reports
+from ti_watchdog.deadlocks.innodb.report import Report
+from ti_watchdog.deadlocks.sources.saved_text import pasted_lines
 from ti_watchdog.incident import Incident
 from ti_watchdog.timestamps import utc_now
 

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from ti_watchdog.deadlocks.visibility import Visibility as Finding
+from ti_watchdog.doctor.finding import Finding
 from ti_watchdog.errors import UnpermittedError
-from ti_watchdog.metadb.mysql import quoted_account
+from ti_watchdog.metadb.mysql_server import grant, read_identity
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.triggers.queries import holder_tables
 from ti_watchdog.vanished.read.runs import required_tables
@@ -17,7 +17,7 @@ WRITING = re.compile(r"\b(ALL PRIVILEGES|INSERT|UPDATE|DELETE|DROP|ALTER|CREATE)
 # Access denied for user 'watchdog'@'%' to database 'airflow'
 DENIED_DATABASE = re.compile(r"for user ('.*'@'.*') to database '(.*)'")
 
-MYSQL_IDENTITY = "SELECT CURRENT_USER(), DATABASE()"
+MYSQL_GRANTS = "SHOW GRANTS"
 POSTGRESQL_IDENTITY = "SELECT quote_ident(current_user), quote_ident(current_schema)"
 POSTGRESQL_WRITES = """
 SELECT DISTINCT privilege FROM pg_catalog.pg_class c,
@@ -31,14 +31,9 @@ def select_grant(snapshot: Snapshot) -> str:
     """On the whole schema, so that it also covers the tables of the next migration."""
     if snapshot.dialect == "postgresql":
         role, schema = snapshot.rows(POSTGRESQL_IDENTITY)[0]
-        return f"GRANT SELECT ON ALL TABLES IN SCHEMA {schema} TO {role};"
-    account, database = snapshot.rows(MYSQL_IDENTITY)[0]
-    return _mysql_grant(database, quoted_account(account))
-
-
-def mysql_account(snapshot: Snapshot) -> str:
-    """Quoted for a GRANT."""
-    return quoted_account(snapshot.value(MYSQL_IDENTITY))
+        return grant(f"SELECT ON ALL TABLES IN SCHEMA {schema}", role)
+    account, database = read_identity(snapshot)
+    return _mysql_grant(database, account)
 
 
 def grant_for_denial(message: str) -> str | None:
@@ -82,10 +77,10 @@ def write_access(snapshot: Snapshot) -> Finding:
 
 def _mysql_writes(snapshot: Snapshot) -> Iterator[str]:
     """Only privilege names leave here: MariaDB's lines also hold the password's hash."""
-    database = snapshot.rows(MYSQL_IDENTITY)[0][1]
-    for (line,) in snapshot.rows("SHOW GRANTS"):
-        if (grant := GRANT.match(line)) and _covers(grant[2], database):
-            yield from WRITING.findall(grant[1])
+    database = read_identity(snapshot).database
+    for (line,) in snapshot.rows(MYSQL_GRANTS):
+        if (granted := GRANT.match(line)) and _covers(granted[2], database):
+            yield from WRITING.findall(granted[1])
 
 
 def _covers(pattern: str, database: str) -> bool:
@@ -95,4 +90,4 @@ def _covers(pattern: str, database: str) -> bool:
 
 
 def _mysql_grant(database: str, account: str) -> str:
-    return f"GRANT SELECT ON `{database.replace('`', '``')}`.* TO {account};"
+    return grant(f"SELECT ON `{database.replace('`', '``')}`.*", account)

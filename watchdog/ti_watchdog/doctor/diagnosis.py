@@ -3,22 +3,22 @@
 from collections.abc import Iterator
 
 from ti_watchdog.config.settings import Settings
-from ti_watchdog.deadlocks.visibility import Visibility as Finding
-from ti_watchdog.deadlocks.visibility import visibility
 from ti_watchdog.doctor.account import (
     grant_for_denial,
-    mysql_account,
     read_access,
     select_grant,
     write_access,
 )
-from ti_watchdog.doctor.exposure import Exposed, exposures
-from ti_watchdog.doctor.guard import digests_finding, guard_finding
-from ti_watchdog.doctor.site import read_site
+from ti_watchdog.doctor.deadlocks import deadlock_findings
+from ti_watchdog.doctor.finding import Finding
+from ti_watchdog.doctor.guard import advice_to_install, digests_finding, guard_finding
 from ti_watchdog.errors import UnpermittedError, UnreachableError
 from ti_watchdog.metadb.database import MetadataDatabase
+from ti_watchdog.metadb.exposure import Exposed, exposures
 from ti_watchdog.metadb.jobs import freshest_heartbeat_ages
+from ti_watchdog.metadb.mysql_server import read_identity
 from ti_watchdog.metadb.release import FIRST_RELEASE, identify_release
+from ti_watchdog.metadb.site import read_site
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import utc_now
 
@@ -47,7 +47,7 @@ def diagnose(database: MetadataDatabase, settings: Settings) -> list[Finding]:
         with database.snapshot(airflow_schema=False) as snapshot:
             fix = select_grant(snapshot)
         findings.append(Finding("grants", "problem", f"No check can run: {error}.", fix))
-    return [*findings, *visibility(database, settings), clock]
+    return [*findings, *deadlock_findings(database, settings), clock]
 
 
 def _release(snapshot: Snapshot, settings: Settings) -> Finding:
@@ -65,17 +65,17 @@ def _release(snapshot: Snapshot, settings: Settings) -> Finding:
 
 def _exposures(database: MetadataDatabase, settings: Settings) -> Iterator[Finding]:
     site = read_site(database, settings.airflow)
-    for fault, (exposed, detail, fix) in exposures(site).items():
+    for fault, (exposed, detail) in exposures(site).items():
         verdict = {"yes": "Exposed", "possibly": "Possibly exposed", "no": "Not exposed"}[exposed]
         yield Finding(
             f"{fault}_exposure",
             "ok" if exposed is Exposed.NO else "warning",
             f"{verdict}: {detail}.",
-            fix,
+            None if exposed is Exposed.NO else advice_to_install(site),
         )
     if site.dialect == "mysql":
         with database.snapshot(airflow_schema=False) as snapshot:
-            account = mysql_account(snapshot)
+            account = read_identity(snapshot).account
         yield guard_finding(site)
         yield digests_finding(site, account)
 

@@ -3,10 +3,11 @@
 import re
 from datetime import timedelta
 
-from ti_watchdog.deadlocks.visibility import Visibility as Finding
-from ti_watchdog.doctor.site import Site
+from ti_watchdog.doctor.finding import Finding
 from ti_watchdog.metadb.cleanups import DIGEST_COLUMNS, DIGEST_TABLE, Form, Obstacle, Process
+from ti_watchdog.metadb.mysql_server import ENABLE_PERFORMANCE_SCHEMA, grant
 from ti_watchdog.metadb.release import named_release
+from ti_watchdog.metadb.site import Site
 
 RUN_ON = (
     *("2.7.3", "2.11.2", "3.0.6", "3.1.7", "3.2.0", "3.2.2"),
@@ -64,8 +65,8 @@ def _state_in(process: Process, site: Site) -> str:
 def digests_finding(site: Site, account: str) -> Finding:
     name, obstacle = "statement_digests", site.sightings.obstacle
     fixes = {
-        Obstacle.SWITCHED_OFF: "Set performance_schema = ON in the server's option file.",
-        Obstacle.UNPERMITTED: f"GRANT SELECT ({DIGEST_COLUMNS}) ON {DIGEST_TABLE} TO {account};",
+        Obstacle.SWITCHED_OFF: ENABLE_PERFORMANCE_SCHEMA,
+        Obstacle.UNPERMITTED: grant(f"SELECT ({DIGEST_COLUMNS}) ON {DIGEST_TABLE}", account),
         Obstacle.FULL: f"TRUNCATE TABLE {DIGEST_TABLE};",
     }
     fix = fixes.get(obstacle) if obstacle else None

@@ -8,13 +8,13 @@ from enum import Enum, StrEnum, auto
 
 from ti_watchdog.errors import DatabaseError, UnpermittedError, UnreachableError
 from ti_watchdog.metadb.database import MetadataDatabase
+from ti_watchdog.metadb.mysql_server import has_performance_schema, read_identity
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import as_utc
 
 DIGEST_TABLE = "performance_schema.events_statements_summary_by_digest"
 # A digest has no literals. The sample statement beside it does, and must never be read.
 DIGEST_COLUMNS = "schema_name, digest_text, last_seen"
-SERVER = "SELECT DATABASE(), @@performance_schema"
 # The row with no text counts the statements for which the table had no room.
 DIGESTS = f"""
 SELECT {DIGEST_COLUMNS} FROM {DIGEST_TABLE}
@@ -114,9 +114,9 @@ def read_sightings(database: MetadataDatabase) -> Sightings:
 
 
 def _read(snapshot: Snapshot) -> Sightings:
-    ((schema, is_on),) = snapshot.rows(SERVER)
-    if is_on not in (1, "ON"):
+    if not has_performance_schema(snapshot):
         return Sightings(obstacle=Obstacle.SWITCHED_OFF)
+    schema = read_identity(snapshot).database
     # With `sql_alchemy_schema`, Airflow names the schema and may be connected to another.
     qualifier = f"`{schema}` . "
     ages: dict[Process, dict[Form, float]] = {}

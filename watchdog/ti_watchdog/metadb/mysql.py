@@ -144,9 +144,3 @@ def _tls_mode_in_url(options: dict[str, str]) -> str | None:
     if is_on("ssl_verify_cert") or "ssl_ca" in options:
         return "verify-ca"
     return "require" if is_on("ssl") else None
-
-
-def quoted_account(account: str) -> str:
-    """What CURRENT_USER() gives, as a GRANT needs it."""
-    user, _, host = (part.replace("'", "''") for part in account.rpartition("@"))
-    return f"'{user}'@'{host}'"

@@ -34,6 +34,12 @@ def checksum(snapshot: Snapshot, text: str) -> str:
     return f"COALESCE(SUM({function}({text})), 0)"
 
 
+def read_packed(snapshot: Snapshot, sql: str, /, **parameters: object) -> list[str]:
+    """The records of a query that selects `COUNT(*)` and a `pack`."""
+    count, packed = snapshot.rows(sql, **parameters)[0]
+    return records(whole(packed, count))
+
+
 def whole(packed: str | None, count: int) -> str:
     """Return the text if it holds `count` records. MySQL cuts a long one short without an error."""
     packed = packed or ""

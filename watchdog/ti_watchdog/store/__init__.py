@@ -1,1 +1,1 @@
-"""The state directory: incidents, their delivery queue and the checks' memory, in SQLite."""
+"""The state directory: incidents, their delivery queue and what the checks save, in SQLite."""

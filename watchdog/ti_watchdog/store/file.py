@@ -67,7 +67,7 @@ class StateFile:
         if connection is None:
             connection = sqlite3.connect(self.path, timeout=BUSY_SECONDS, isolation_level=None)
             self._local.connection = connection
-            # A power cut may lose the last commits, memory and incidents together; the next
+            # A power cut may lose the last commits, saved values and incidents together; the next
             # poll then finds the same things again.
             connection.execute("PRAGMA synchronous = NORMAL")
             connection.execute("PRAGMA cache_size = -1024")

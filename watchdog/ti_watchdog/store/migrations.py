@@ -38,6 +38,7 @@ STEPS: tuple[tuple[str, ...], ...] = (
             body TEXT NOT NULL
         )""",
         "CREATE TABLE cursors (sink TEXT PRIMARY KEY, seq INTEGER NOT NULL)",
+        # The values that checks save for their later polls.
         """CREATE TABLE memory (
             check_name TEXT NOT NULL,
             key TEXT NOT NULL,

@@ -29,11 +29,11 @@ ADD_TO_COUNTER = """
 INSERT INTO counters VALUES (?, ?, ?)
 ON CONFLICT (metric, labels) DO UPDATE SET value = value + excluded.value
 """
-REMEMBER = """
+SAVE_VALUE = """
 INSERT INTO memory VALUES (?, ?, ?)
 ON CONFLICT (check_name, key) DO UPDATE SET value = excluded.value
 """
-MEMORY_PAGE = """
+SAVED_PAGE = """
 SELECT key, value FROM memory WHERE check_name = ? AND key > ? AND key < ? ORDER BY key LIMIT 500
 """
 GROUP_PAGE = """
@@ -65,11 +65,11 @@ class Store:
                     changed += 1
             connection.executemany(
                 "DELETE FROM memory WHERE check_name = ? AND key = ?",
-                ((check, key) for key in findings.forget),
+                ((check, key) for key in findings.discard),
             )
             connection.executemany(
-                REMEMBER,
-                ((check, key, _encode(value)) for key, value in findings.remember.items()),
+                SAVE_VALUE,
+                ((check, key, _encode(value)) for key, value in findings.save.items()),
             )
             connection.executemany(
                 ADD_TO_COUNTER,
@@ -115,15 +115,15 @@ class Store:
                 after = page[-1][0]
                 yield from (Incident.from_json(json.loads(body)) for _, body in page)
 
-    def recall(self, check: str, key: str) -> Any:
-        """What a check remembered under `key`, or None."""
+    def saved(self, check: str, key: str) -> Any:
+        """What a check saved under `key`, or None."""
         sql = "SELECT value FROM memory WHERE check_name = ? AND key = ?"
         rows = self.file.query(sql, (check, key))
         return json.loads(rows[0][0]) if rows else None
 
-    def recall_all(self, check: str, prefix: str) -> Iterator[tuple[str, Any]]:
+    def saved_under(self, check: str, prefix: str) -> Iterator[tuple[str, Any]]:
         after = prefix
-        while page := self.file.query(MEMORY_PAGE, (check, after, prefix + "\U0010ffff")):
+        while page := self.file.query(SAVED_PAGE, (check, after, prefix + "\U0010ffff")):
             after = page[-1][0]
             yield from ((key, json.loads(value)) for key, value in page)
 

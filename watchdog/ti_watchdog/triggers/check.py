@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from ti_watchdog.checks import Findings, batched
+from ti_watchdog.checks import Findings, StoredState, batched
 from ti_watchdog.config.settings import Settings
 from ti_watchdog.incident import Confidence, Kind, Status
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.metadb.jobs import freshest_heartbeat_ages
 from ti_watchdog.metadb.release import identify_release
 from ti_watchdog.metadb.snapshot import Snapshot
-from ti_watchdog.store.store import Store
 from ti_watchdog.triggers.detector import Identity, Orphan, find_orphans
 from ti_watchdog.triggers.incidents import grace_of, orphan_id, orphan_incident, read_dossiers
 from ti_watchdog.triggers.metrics import DEFERRED, HEARTBEAT_AGE, OLDEST_DEFERRAL, UNASSIGNED
@@ -48,7 +47,7 @@ class TriggerCheck:
         self._reported: dict[str, Confidence] | None = None
         self._polled_at = time.monotonic()
 
-    def poll(self, store: Store) -> Iterator[Findings]:
+    def poll(self, store: StoredState) -> Iterator[Findings]:
         if self._reported is None:
             self._reported = store.unresolved(Kind.ORPHANED)
         reported = self._reported

@@ -1,16 +1,10 @@
 """Metrics of the check for orphaned triggers."""
 
-from collections.abc import Mapping
-
-from ti_watchdog.checks import Labels, Metric
+from ti_watchdog.checks import Metric, Readings
 from ti_watchdog.incident import Kind
+from ti_watchdog.store.counts import confirmed_by_cause
 from ti_watchdog.store.store import Store
 from ti_watchdog.triggers.terms import OrphanCause
-
-OPEN_BY_CAUSE = """
-SELECT cause, COUNT(*) FROM incidents
-WHERE kind = ? AND status = 'open' AND confidence = 'confirmed' GROUP BY cause
-"""
 
 ORPHANED = Metric(
     "orphaned_triggers", "gauge", "Orphans that have outlasted their grace period.", ("cause",)
@@ -30,6 +24,6 @@ HEARTBEAT_AGE = Metric(
 METRICS = (ORPHANED, UNASSIGNED, DEFERRED, OLDEST_DEFERRAL, HEARTBEAT_AGE)
 
 
-def from_store(store: Store) -> dict[Metric, Mapping[Labels, float]]:
-    counts = dict(store.file.query(OPEN_BY_CAUSE, (Kind.ORPHANED.value,)))
+def from_store(store: Store) -> Readings:
+    counts = confirmed_by_cause(store, Kind.ORPHANED)
     return {ORPHANED: {(cause.value,): counts.get(cause.value, 0) for cause in OrphanCause}}

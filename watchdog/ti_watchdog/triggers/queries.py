@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ti_watchdog.errors import UnpermittedError
 from ti_watchdog.metadb.jobs import Job, live_jobs
-from ti_watchdog.metadb.packed import FIELD, pack, records, text_or_empty, whole
+from ti_watchdog.metadb.packed import FIELD, pack, read_packed, records, text_or_empty, whole
 from ti_watchdog.metadb.schema import Schema
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import as_utc
@@ -151,10 +151,9 @@ def _triggers(snapshot: Snapshot) -> dict[int, Trigger]:
         for name in ("queue", "team_name")
     )
     sql = TRIGGERS.format(packed=pack(snapshot, "id", "COALESCE(triggerer_id, 0)", *lane))
-    count, packed = snapshot.rows(sql)[0]
     alike: dict[str, Trigger] = {}
     triggers = {}
-    for record in records(whole(packed, count)):
+    for record in read_packed(snapshot, sql):
         trigger_id, _, rest = record.partition(FIELD)
         if rest not in alike:
             owner, queue, team = rest.split(FIELD, 2)
@@ -177,8 +176,8 @@ def _rows(snapshot: Snapshot, condition: str, index: str, **parameters: object) 
         condition=condition,
         live=schema.live(),
     )
-    count, packed = snapshot.rows(sql, **parameters)[0]
-    return [_row(*record.split(FIELD, 9)) for record in records(whole(packed, count))]
+    found = read_packed(snapshot, sql, **parameters)
+    return [_row(*record.split(FIELD, 9)) for record in found]
 
 
 def _row(*fields: str) -> TaskRow:

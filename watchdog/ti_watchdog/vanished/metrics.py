@@ -1,21 +1,13 @@
 """Metrics of the check for vanished task instances."""
 
-from collections.abc import Mapping
-
-from ti_watchdog.checks import Labels, Metric
-from ti_watchdog.incident import Kind
+from ti_watchdog.checks import Labels, Metric, Readings
+from ti_watchdog.incident import Confidence, Kind
+from ti_watchdog.store.counts import open_by_dag
 from ti_watchdog.store.store import Store
-from ti_watchdog.timestamps import as_utc
 from ti_watchdog.vanished.terms import Cause, Removal
 
 CHECK_NAME = "vanished"
 LAST_LOSS_KEY = "last_loss"
-
-OPEN_BY_DAG = """
-SELECT dag_id, outcome, confidence, COUNT(*), MAX(opened_at) FROM incidents
-WHERE kind = ? AND status = 'open'
-GROUP BY confidence, dag_id, outcome ORDER BY confidence, MIN(opened_at)
-"""
 
 VANISHED = Metric(
     "vanished_task_instances_total",
@@ -70,13 +62,12 @@ METRICS = (
 )
 
 
-def from_store(store: Store) -> dict[Metric, Mapping[Labels, float]]:
+def from_store(store: Store) -> Readings:
     counts: dict[Labels, float] = {}
     newest: dict[Labels, float] = {}
-    rows = store.file.query(OPEN_BY_DAG, (Kind.VANISHED.value,))
-    for dag_id, outcome, confidence, count, opened_at in rows:
-        counts[dag_id, outcome, confidence] = count
-        if confidence == "confirmed":
-            newest[dag_id,] = max(newest.get((dag_id,), 0), as_utc(opened_at).timestamp())
-    last_loss = store.recall(CHECK_NAME, LAST_LOSS_KEY) or 0
+    for dag_id, outcome, confidence, count, opened_at in open_by_dag(store, Kind.VANISHED):
+        counts[dag_id, outcome, confidence.value] = count
+        if confidence is Confidence.CONFIRMED:
+            newest[dag_id,] = max(newest.get((dag_id,), 0), opened_at.timestamp())
+    last_loss = store.saved(CHECK_NAME, LAST_LOSS_KEY) or 0
     return {OPEN: counts, DAG_LAST_VANISHED: newest, LAST_VANISHED: {(): last_loss}}

@@ -7,16 +7,15 @@ from prometheus_client import CollectorRegistry
 from werkzeug.exceptions import BadRequest, HTTPException, InternalServerError, ServiceUnavailable
 
 from ti_watchdog.config.settings import Settings
-from ti_watchdog.daemon.runner import describe_bug
-from ti_watchdog.daemon.status import StatusBoard
-from ti_watchdog.errors import StateError
+from ti_watchdog.errors import StateError, describe_bug
+from ti_watchdog.render.html import CONTENT_POLICY
+from ti_watchdog.status import StatusBoard
 from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.store.search import BadFilterError
 from ti_watchdog.web.access import Gate
 from ti_watchdog.web.api import api
 from ti_watchdog.web.pages import pages, render
 from ti_watchdog.web.probes import probes
-from ti_watchdog.web.rendering import CONTENT_POLICY
 
 THREADS = 6
 # However busy the pages are, a scrape and a probe find a thread.

@@ -7,16 +7,17 @@ from flask import Blueprint, request
 from werkzeug.exceptions import NotFound
 
 from ti_watchdog.config.settings import AirflowSettings
-from ti_watchdog.daemon.status import StatusBoard
-from ti_watchdog.deadlocks import capture, lock_waits
+from ti_watchdog.deadlocks import capture
+from ti_watchdog.deadlocks.sources import lock_waits
 from ti_watchdog.incident import Confidence, Json, Kind, Status
-from ti_watchdog.outputs import wording
+from ti_watchdog.render import wording
+from ti_watchdog.render.html import templates
+from ti_watchdog.status import StatusBoard
 from ti_watchdog.store import search
 from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.store.search import FILTER_NAMES, Filter
 from ti_watchdog.store.store import Store
 from ti_watchdog.timestamps import as_utc, utc_now
-from ti_watchdog.web.rendering import templates
 
 PAGE_ROWS = 50
 RUNS_SHOWN = 8
@@ -26,7 +27,8 @@ LOCK_WAITS_SHOWN_FOR = timedelta(hours=1)
 def render(template: str, **values: object) -> str:
     # Links are relative, so that the pages also work under a proxy's path prefix.
     root = "../" * (request.path.count("/") - 1) or "./"
-    return templates().get_template(template).render(root=root, now=utc_now(), **values)
+    page = templates("ti_watchdog.web").get_template(template)
+    return page.render(root=root, now=utc_now(), **values)
 
 
 def pages(airflow: AirflowSettings, board: StatusBoard, state: StateDirectory) -> Blueprint:
@@ -95,5 +97,5 @@ def _counts(store: Store, now: datetime) -> dict[str, int]:
 
 
 def _lock_waits(store: Store, now: datetime) -> list[Json]:
-    waits = store.recall(capture.CHECK, lock_waits.MEMORY_KEY) or []
+    waits = store.saved(capture.CHECK, lock_waits.SAVED_WAITS) or []
     return [wait for wait in waits if now - as_utc(wait["seen_at"]) < LOCK_WAITS_SHOWN_FOR]

@@ -3,7 +3,7 @@
 from flask import Blueprint, Response, jsonify
 from prometheus_client import CollectorRegistry, generate_latest
 
-from ti_watchdog.daemon.status import StatusBoard
+from ti_watchdog.status import StatusBoard
 
 TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -8,8 +8,8 @@ from waitress.server import create_server
 
 from ti_watchdog.config.base import Address
 from ti_watchdog.config.settings import Settings
-from ti_watchdog.daemon.status import StatusBoard
 from ti_watchdog.errors import ConfigError
+from ti_watchdog.status import StatusBoard
 from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.web.app import THREADS, create_app
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from sys import intern
 from typing import NamedTuple
 
-from ti_watchdog.metadb.packed import FIELD, RECORD, pack, records, whole
+from ti_watchdog.metadb.packed import FIELD, RECORD, pack, read_packed
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.vanished.model import IN_FLIGHT
 from ti_watchdog.vanished.read.rows import Detail, row_fields
@@ -91,8 +91,8 @@ def _read(snapshot: Snapshot, ids: list[str] | None) -> Iterator[tuple[RunName, 
         live=schema.live(),
         only="AND ti.id IN :ids" if ids else "",
     )
-    count, packed = snapshot.rows(sql, states=list(IN_FLIGHT), **({"ids": ids} if ids else {}))[0]
-    for each in records(whole(packed, count)):
+    found = read_packed(snapshot, sql, states=list(IN_FLIGHT), **({"ids": ids} if ids else {}))
+    for each in found:
         *parts, row_id, dag_id, run_id = each.split(FIELD, len(fields) + 2)
         record = FIELD.join(parts)
         yield (intern(dag_id), intern(run_id)), row_id or record, record
@@ -108,5 +108,7 @@ def _read_marks(snapshot: Snapshot) -> set[str]:
     triggers = TRIGGER_IDS.format(
         packed=pack(snapshot, "ti.id", "ti.trigger_id"), index=schema.using("ti_trigger_id")
     )
-    rows = *snapshot.rows(states, states=list(IN_FLIGHT)), *snapshot.rows(triggers)
-    return {mark for count, packed in rows for mark in records(whole(packed, count))}
+    return {
+        *read_packed(snapshot, states, states=list(IN_FLIGHT)),
+        *read_packed(snapshot, triggers),
+    }

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from ti_watchdog.metadb.packed import FIELD, pack, records, whole
+from ti_watchdog.metadb.packed import FIELD, pack, read_packed
 from ti_watchdog.metadb.schema import Schema
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import as_utc
@@ -98,7 +98,8 @@ def task_events(
         run_column=_run_column(schema),
         index=schema.using("idx_log_task_instance"),
     )
-    count, packed = snapshot.rows(
+    found = read_packed(
+        snapshot,
         sql,
         dag_id=run.ref.dag_id,
         tasks=list(tasks),
@@ -107,9 +108,9 @@ def task_events(
         until=_until(snapshot, [run]),
         events=LIFECYCLE,
         most=MOST_EVENTS,
-    )[0]
+    )
     events: dict[Key, list[Event]] = {}
-    for record in records(whole(packed, count)):
+    for record in found:
         at, name, tries, index, task_id = record.split(FIELD)
         event = Event(as_utc(at), name, int(tries) if tries != "-1" else None)
         events.setdefault(Key(task_id, int(index)), []).append(event)

@@ -6,7 +6,15 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ti_watchdog.errors import OverLimitError
-from ti_watchdog.metadb.packed import FIELD, as_text, checksum, pack, records, text_or_empty, whole
+from ti_watchdog.metadb.packed import (
+    FIELD,
+    as_text,
+    checksum,
+    pack,
+    read_packed,
+    text_or_empty,
+    whole,
+)
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import as_utc
 from ti_watchdog.vanished.model import NO_STATE, Key, RunRef
@@ -94,9 +102,9 @@ def archived_tries(
         packed=pack(snapshot, *fields, *row_fields(snapshot, Detail.KEYS)),
         regions=snapshot.schema.region_join,
     )
-    count, packed = snapshot.rows(sql, dag_id=run.dag_id, run_id=run.run_id, tasks=list(tasks))[0]
+    found = read_packed(snapshot, sql, dag_id=run.dag_id, run_id=run.run_id, tasks=list(tasks))
     tries: dict[Key, list[ArchivedTry]] = {}
-    for record in records(whole(packed, count)):
+    for record in found:
         id_tail, reason, updated, index, iteration, task_id = record.split(FIELD)
         tries.setdefault(Key(task_id, int(index), int(iteration)), []).append(
             ArchivedTry(id_tail, reason == "superseded", as_utc(updated or None))

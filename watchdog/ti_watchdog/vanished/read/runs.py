@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from ti_watchdog.metadb.packed import FIELD, pack, records, text_or_empty, whole
+from ti_watchdog.metadb.packed import FIELD, pack, read_packed, text_or_empty
 from ti_watchdog.metadb.schema import Schema
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import as_utc
@@ -67,8 +67,7 @@ def required_tables(schema: Schema) -> list[str]:
 def active_runs(snapshot: Snapshot) -> list[int]:
     index = snapshot.schema.using("idx_dag_run_running_dags")
     sql = ACTIVE_RUNS.format(packed=pack(snapshot, "id || ''"), index=index)
-    count, packed = snapshot.rows(sql)[0]
-    return list(map(int, records(whole(packed, count))))
+    return list(map(int, read_packed(snapshot, sql)))
 
 
 def read_runs(snapshot: Snapshot, ids: Collection[int]) -> list[Run]:
@@ -103,9 +102,9 @@ def read_pulses(snapshot: Snapshot, ids: Collection[int]) -> list[Pulse]:
     incarnation = f"COALESCE({created_at}, queued_at, '')" if snapshot.dialect == "sqlite" else "''"
     nullable = map(text_or_empty, ("state", "updated_at"))
     fields = "id", incarnation, *nullable, f"({fingerprint})", "dag_id", "run_id"
-    count, packed = snapshot.rows(PULSES.format(packed=pack(snapshot, *fields)), ids=list(ids))[0]
+    found = read_packed(snapshot, PULSES.format(packed=pack(snapshot, *fields)), ids=list(ids))
     pulses = []
-    for record in records(whole(packed, count)):
+    for record in found:
         run, incarnation, state, updated, fingerprint, dag_id, run_id = record.split(FIELD, 6)
         ref = RunRef(int(run), dag_id, run_id)
         pulses.append(Pulse(ref, incarnation, state or None, updated or None, fingerprint))

@@ -1,0 +1,1 @@
+"""Turns a parsed report into an incident, with a signature and advice."""

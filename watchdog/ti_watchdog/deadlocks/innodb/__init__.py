@@ -1,0 +1,1 @@
+"""Parses InnoDB's deadlock reports."""

@@ -1,0 +1,134 @@
+"""What a MySQL or MariaDB server tells about deadlocks over SQL."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta, timezone
+from itertools import dropwhile
+
+from ti_watchdog.deadlocks.innodb.lines import LOG_TITLE, STATUS_TITLE
+from ti_watchdog.deadlocks.innodb.parser import parse_reports
+from ti_watchdog.deadlocks.innodb.report import Report
+from ti_watchdog.metadb.database import MetadataDatabase
+from ti_watchdog.metadb.mysql_server import quoted_account
+from ti_watchdog.metadb.snapshot import Snapshot
+from ti_watchdog.timestamps import as_utc, iso
+
+# InnoDB writes times in the zone of the server's machine, whatever the session's is.
+FACTS = """
+SELECT DATABASE(), CURRENT_USER(), CONNECTION_ID(), @@lower_case_table_names,
+       TIMESTAMPDIFF(MINUTE, UTC_TIMESTAMP(), CONVERT_TZ(UTC_TIMESTAMP(), '+00:00', 'SYSTEM')),
+       @@innodb_print_all_deadlocks, {verbosity}
+"""
+COUNTERS = """
+SELECT name, "count", {is_enabled} FROM information_schema.innodb_metrics
+WHERE name IN ('lock_deadlocks', 'lock_timeouts', 'lock_row_lock_current_waits')
+"""
+TASK_COLUMNS = """
+SELECT column_name FROM information_schema.columns
+WHERE table_schema = DATABASE() AND table_name = 'task_instance'
+"""
+STATUS = "SHOW ENGINE INNODB STATUS"
+LOG_PAGE_ROWS = 4000
+LOG_PAGE = """
+SELECT logged, data FROM performance_schema.error_log
+WHERE logged > :after AND error_code IN ('MY-012468', 'MY-012469')
+ORDER BY logged LIMIT :rows
+"""
+NOTES_VERBOSITY = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    now: datetime
+    schema: str
+    account: str
+    """Quoted for a GRANT."""
+    connection_id: int
+    ignores_case: bool
+    zone: timezone
+    is_mariadb: bool
+    prints_all_deadlocks: bool
+    logs_notes: bool
+
+    def is_airflow_schema(self, name: str | None) -> bool:
+        if name is None:
+            return False
+        return name.lower() == self.schema.lower() if self.ignores_case else name == self.schema
+
+
+@dataclass(frozen=True, slots=True)
+class Counters:
+    """None where the counter is switched off."""
+
+    deadlocks: int | None = None
+    timeouts: int | None = None
+    current_waits: int | None = None
+
+
+def read_server(snapshot: Snapshot) -> Server:
+    verbosity = "0" if snapshot.is_mariadb else "@@log_error_verbosity"
+    (row,) = snapshot.rows(FACTS.format(verbosity=verbosity))
+    schema, account, connection_id, ignores_case, offset, prints_all, verbosity = row
+    return Server(
+        now=snapshot.now,
+        schema=schema or "",
+        account=quoted_account(account),
+        connection_id=connection_id,
+        ignores_case=bool(ignores_case),
+        zone=timezone(timedelta(minutes=offset or 0)),
+        is_mariadb=snapshot.is_mariadb,
+        prints_all_deadlocks=prints_all in (1, "ON"),
+        logs_notes=int(verbosity) >= NOTES_VERBOSITY,
+    )
+
+
+def read_is_airflow_2(snapshot: Snapshot) -> bool | None:
+    """None if the account may not see the table. It needs no grant on Airflow's schema."""
+    columns = {name for (name,) in snapshot.rows(TASK_COLUMNS)}
+    return "id" not in columns if columns else None
+
+
+def read_counters(snapshot: Snapshot) -> Counters:
+    """Needs PROCESS. It reads numbers from memory and takes no lock."""
+    is_enabled = "enabled" if snapshot.is_mariadb else "status = 'enabled'"
+    rows = snapshot.rows(COUNTERS.format(is_enabled=is_enabled))
+    counts = {name: count for name, count, is_on in rows if is_on}
+    return Counters(
+        counts.get("lock_deadlocks"),
+        counts.get("lock_timeouts"),
+        counts.get("lock_row_lock_current_waits"),
+    )
+
+
+def read_latest(snapshot: Snapshot) -> Report | None:
+    """The one deadlock that the status text keeps."""
+    lines = "\n".join(row[2] for row in snapshot.rows(STATUS)).split("\n")
+    return next(parse_reports(dropwhile(lambda line: line != STATUS_TITLE, lines)), None)
+
+
+def read_log_table(database: MetadataDatabase, after: datetime, until: datetime) -> list[Report]:
+    """The deadlocks that began to be logged in that time, oldest first.
+
+    MySQL sends a report's headings through its logger and the rest straight to the file, so
+    these reports have a time and a victim but no statement.
+    """
+    reports: list[Report] = []
+    while True:
+        with database.snapshot(airflow_schema=False) as snapshot:
+            rows = snapshot.rows(LOG_PAGE, after=after, rows=LOG_PAGE_ROWS)
+        # The page may begin with the rest of a report that was read before.
+        messages = dropwhile(lambda row: not LOG_TITLE.match(row[1]), rows)
+        lines = (line for logged, data in messages for line in _as_logged(logged, data))
+        page = list(parse_reports(lines))
+        is_last = len(rows) < LOG_PAGE_ROWS or len(page) < 2
+        for report in page if is_last else page[:-1]:
+            if report.occurred_at is None or report.occurred_at > until:
+                return reports
+            reports.append(report)
+            after = report.occurred_at
+        if is_last:
+            return reports
+
+
+def _as_logged(logged: datetime, message: str) -> Iterator[str]:
+    yield from f"{iso(as_utc(logged))} 0 [Note] {message}".split("\n")

@@ -1,0 +1,1 @@
+"""Reads one SQL statement: what may be shown of it, and who in Airflow sends it."""

@@ -1,0 +1,244 @@
+"""Keeps the identifiers and states in a statement, and masks every other value."""
+
+import re
+
+from ti_watchdog.deadlocks.sql.tokens import Token
+
+STATES = frozenset(
+    [
+        "awaiting_input",
+        "deferred",
+        "failed",
+        "queued",
+        "removed",
+        "restarting",
+        "running",
+        "scheduled",
+        "shutdown",
+        "skipped",
+        "success",
+        "up_for_reschedule",
+        "up_for_retry",
+        "upstream_failed",
+    ]
+)
+# What Airflow accepts in a DAG id, a task id or (by default) a run id.
+NAME = re.compile(r"[\w.:+~@-]{1,250}")
+CUT_MARK = "…"
+
+_UUID = re.compile(r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
+_NAME_COLUMNS = frozenset({"dag_id", "task_id", "run_id"})
+_ID_COLUMNS = frozenset(
+    [
+        "id",
+        "ti_id",
+        "trigger_id",
+        "triggerer_id",
+        "map_index",
+        "region_index",
+        "dag_run_id",
+        "dag_version_id",
+        "job_id",
+        "queued_by_job_id",
+    ]
+)
+# An id in another application's table may be a session key.
+_AIRFLOW_TABLES = frozenset(
+    [
+        "asset_trigger",
+        "asset_watcher",
+        "callback",
+        "dag",
+        "dag_run",
+        "dag_version",
+        "deadline",
+        "hitl_detail",
+        "job",
+        "log",
+        "rendered_task_instance_fields",
+        "serialized_dag",
+        "task_fail",
+        "task_instance",
+        "task_instance_history",
+        "task_instance_note",
+        "task_map",
+        "task_reschedule",
+        "trigger",
+        "xcom",
+        "xcom_v1",
+        "xcom_v2",
+    ]
+)
+_COMPARISONS = frozenset({"=", "!=", "<>", "<=>", "<", ">", "<=", ">="})
+
+_SAFE_WORDS = (
+    frozenset(
+        [
+            "active",
+            "and",
+            "asc",
+            "before",
+            "bits",
+            "but",
+            "by",
+            "conflicting",
+            "deadlock",
+            "delete",
+            "detected",
+            "fields",
+            "for",
+            "from",
+            "gap",
+            "granted",
+            "heap",
+            "hex",
+            "holds",
+            "id",
+            "in",
+            "index",
+            "innodb",
+            "insert",
+            "intention",
+            "into",
+            "is",
+            "latest",
+            "len",
+            "lock",
+            "locked",
+            "locks",
+            "mariadb",
+            "mode",
+            "mysql",
+            "no",
+            "not",
+            "null",
+            "of",
+            "or",
+            "page",
+            "physical",
+            "primary",
+            "query",
+            "rec",
+            "record",
+            "roll",
+            "back",
+            "row",
+            "sec",
+            "select",
+            "set",
+            "share",
+            "skip",
+            "space",
+            "struct",
+            "table",
+            "tables",
+            "the",
+            "this",
+            "thread",
+            "to",
+            "be",
+            "transaction",
+            "trx",
+            "update",
+            "values",
+            "waiting",
+            "we",
+            "where",
+            "with",
+            "lock_mode",
+            "n_fields",
+            "state",
+        ]
+    )
+    | STATES
+    | _AIRFLOW_TABLES
+    | _NAME_COLUMNS
+    | _ID_COLUMNS
+)
+_WORD = re.compile(r"[^\s*()`.,:;=]+")
+_MASKS = re.compile(r"\?(?: \?)+")
+
+
+def mask_statement(tokens: list[Token]) -> str:
+    """The statement on one line. It ends in … where the rest was cut off or could not be read."""
+    on_airflow = any(token.name in _AIRFLOW_TABLES for token in tokens)
+    columns = _columns_of_literals(tokens) if on_airflow else {}
+    parts = []
+    for place, token in enumerate(tokens):
+        text = token.text
+        if token.kind == "doubtful":
+            text = CUT_MARK
+        elif token.kind == "comment":
+            text = "/* ? */"
+        elif token.is_literal and not _may_show(token, columns.get(place)):
+            text = "?"
+        parts.append(" " + text if token.spaced else text)
+    return "".join(parts).strip()
+
+
+def mask_unknown_text(line: str) -> str:
+    """Text of unknown structure may be the inside of a literal: only known words are kept."""
+    masked = _WORD.sub(lambda word: word[0] if word[0].lower() in _SAFE_WORDS else "?", line)
+    return _MASKS.sub("?", masked)[:300]
+
+
+def _may_show(literal: Token, column: str | None) -> bool:
+    if literal.kind == "number":
+        return column in _ID_COLUMNS and literal.text.isdecimal()
+    value = literal.text[1:-1]
+    if column in _NAME_COLUMNS:
+        return NAME.fullmatch(value) is not None
+    if column in _ID_COLUMNS:
+        return _UUID.fullmatch(value) is not None
+    return (column == "state" and value in STATES) or (column, value) == ("next_method", "__fail__")
+
+
+def _columns_of_literals(tokens: list[Token]) -> dict[int, str]:
+    """The column that a literal is compared with or written to, by the literal's place."""
+    columns: dict[int, str] = {}
+    # The names in the last bracket, for "(a, b) IN ((1, 2))" and "(a, b) VALUES (1, 2)".
+    bracket: list[str] = []
+    place = 0
+    while place < len(tokens):
+        name = tokens[place].name
+        before = place - 1 - (place > 1 and tokens[place - 1].name == "not")
+        previous = tokens[before].name if place else ""
+        place += 1
+        if name == "(":
+            bracket = []
+        elif name in _COMPARISONS:
+            signed = place < len(tokens) and tokens[place].name == "-"
+            columns[place + signed] = previous
+        elif name in ("in", "values") and previous == ")":
+            place = _read_rows(tokens, place, bracket, columns, depth_of_row=1 + (name == "in"))
+            bracket = []
+        elif name == "in":
+            place = _read_rows(tokens, place, [previous], columns, depth_of_row=0)
+        elif tokens[place - 1].kind == "word" and name != "not":
+            if previous == "." and bracket:
+                bracket.pop()
+            bracket.append(name)
+    return columns
+
+
+def _read_rows(
+    tokens: list[Token], start: int, names: list[str], columns: dict[int, str], depth_of_row: int
+) -> int:
+    """Walk bracketed literals from `start`, and return the place at which they end."""
+    depth = position = 0
+    for place in range(start, len(tokens)):
+        token = tokens[place]
+        if token.name == "(":
+            depth += 1
+            position = 0 if depth == depth_of_row else position
+        elif token.name == ")":
+            depth -= 1
+            if depth < 0 or (depth == 0 and depth_of_row != 1):
+                return place + 1
+        elif token.name == ",":
+            position += depth == depth_of_row
+        elif token.name == "select" or depth == 0:
+            return place
+        elif token.is_literal and depth == max(depth_of_row, 1) and position < len(names):
+            columns[place] = names[position]
+    return len(tokens)

@@ -1,0 +1,37 @@
+"""The sinks that the settings ask for besides stdout, and how far behind each is."""
+
+from ti_watchdog.checks import Metric, Readings
+from ti_watchdog.config.settings import Settings
+from ti_watchdog.delivery.courier import GatheringSink, Sink
+from ti_watchdog.delivery.endpoint import Endpoint
+from ti_watchdog.delivery.log_file import RotatedFile
+from ti_watchdog.delivery.messages import generic_message, slack_message
+from ti_watchdog.delivery.webhook import Webhook
+from ti_watchdog.store.counts import undelivered_by_sink
+from ti_watchdog.store.store import Store
+
+UNDELIVERED = Metric(
+    "undelivered_changes", "gauge", "Changes of incidents that a sink has not taken yet.", ("sink",)
+)
+METRICS = (UNDELIVERED,)
+
+
+def export_sinks(settings: Settings) -> list[Sink | GatheringSink]:
+    file, webhook, slack = settings.export.file, settings.export.webhook, settings.export.slack
+    base_url = settings.http.external_url
+    sinks: list[Sink | GatheringSink] = []
+    if file.path:
+        sinks.append(RotatedFile(file.path, file.max_size, file.backups))
+    if webhook.url or webhook.url_file:
+        endpoint = Endpoint(webhook, webhook.token)
+        sinks.append(Webhook("webhook", endpoint, generic_message, webhook.kinds, base_url))
+    if slack.url or slack.url_file:
+        endpoint = Endpoint(slack)
+        sinks.append(
+            Webhook("slack", endpoint, slack_message, slack.kinds, base_url, confirmed_only=True)
+        )
+    return sinks
+
+
+def from_store(store: Store) -> Readings:
+    return {UNDELIVERED: {(sink,): behind for sink, behind in undelivered_by_sink(store).items()}}

@@ -1,0 +1,93 @@
+"""Whether this Airflow has the two upstream faults: by what it sends, or else by its release."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from ti_watchdog.metadb.cleanups import Form, Process
+from ti_watchdog.metadb.release import Release
+from ti_watchdog.metadb.site import Site
+
+# On MySQL, as measured. No release is known to mend the scheduler's.
+RACING_RELEASES = {
+    Process.TRIGGERER: (Release((3, 3, 1), (3, 4, 0)), "3.3.1 and 3.3.2"),
+    Process.SCHEDULER: (Release((3, 2, 2), None), "3.2.2 to 3.4.1"),
+}
+
+
+class Exposed(StrEnum):
+    YES = "yes"
+    POSSIBLY = "possibly"
+    NO = "no"
+
+
+class Exposure(NamedTuple):
+    exposed: Exposed
+    detail: str
+
+
+def exposures(site: Site) -> dict[str, Exposure]:
+    return {"trigger_cascade": _cascade(site), "deadlock": _deadlock(site)}
+
+
+def _cascade(site: Site) -> Exposure:
+    if site.dialect == "sqlite":
+        return Exposure(Exposed.NO, "SQLite has one writer at a time")
+    if site.dialect == "postgresql":
+        return Exposure(Exposed.NO, "neither delete lost a row when raced on PostgreSQL 16")
+    if site.is_mariadb:
+        return Exposure(Exposed.NO, "neither delete lost a row when raced on MariaDB 10.11")
+    return _worst([_race_in(process, site) for process in site.running])
+
+
+def _race_in(process: Process, site: Site) -> Exposure:
+    running = site.running[process]
+    if Form.RACING_DELETE in running:
+        age = running[Form.RACING_DELETE]
+        return Exposure(Exposed.YES, f"the {process}'s racing delete ran {age:.0f} s ago")
+    if site.is_guarded(process):
+        return _guarded(process)
+    if Form.OTHER_DELETE in running:
+        return Exposure(Exposed.NO, f"the {process} sends a delete that does not race")
+    racing, named = RACING_RELEASES[process]
+    by_release = f"by the release, the {process}'s delete"
+    if site.is_newer_than_known:
+        return Exposure(Exposed.POSSIBLY, f"{by_release} has not been measured")
+    if not site.release.overlaps(racing):
+        return Exposure(Exposed.NO, f"{by_release} does not race")
+    if process is Process.TRIGGERER and not site.row_level_locking:
+        return Exposure(Exposed.NO, f"{by_release} does not race without row-level locking")
+    if site.release.is_within(racing):
+        return Exposure(Exposed.YES, f"{by_release} races")
+    detail = f"{by_release} may race (it does in {named}: set airflow.release to be sure)"
+    return Exposure(Exposed.POSSIBLY, detail)
+
+
+def _deadlock(site: Site) -> Exposure:
+    if site.dialect == "sqlite":
+        return Exposure(Exposed.NO, "SQLite has one writer at a time")
+    if site.dialect == "postgresql":
+        detail = "the clean-up did not deadlock when raced on PostgreSQL 16; other statements can"
+        return Exposure(Exposed.NO, detail)
+    return _worst([_deadlock_in(process, site) for process in site.running])
+
+
+def _deadlock_in(process: Process, site: Site) -> Exposure:
+    if site.is_guarded(process):
+        return _guarded(process)
+    if ages := [age for form, age in site.running[process].items() if form is not Form.GUARD]:
+        detail = f"the {process}'s own clean-up, which waits for locks, ran {min(ages):.0f} s ago"
+        return Exposure(Exposed.YES, detail)
+    by_release = f"by the release, the {process}'s clean-up"
+    if site.is_newer_than_known:
+        return Exposure(Exposed.POSSIBLY, f"{by_release} has not been measured")
+    return Exposure(Exposed.YES, f"{by_release} waits for locks")
+
+
+def _guarded(process: Process) -> Exposure:
+    return Exposure(Exposed.NO, f"the guard is at work in the {process}")
+
+
+def _worst(parts: list[Exposure]) -> Exposure:
+    exposed = min((part.exposed for part in parts), key=list(Exposed).index)
+    detail = "; ".join(part.detail for part in parts)
+    return Exposure(exposed, detail)

@@ -1,1 +1,0 @@
-"""What leaves the daemon: metrics, the forensic log and exports."""

@@ -1,0 +1,1 @@
+"""Incidents for people and programs: text, HTML, Markdown, CSV and JSON, anonymized or not."""

@@ -1,0 +1,46 @@
+"""Incidents as one HTML file that needs nothing else."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TextIO
+
+from ti_watchdog.incident import Incident, Json
+from ti_watchdog.render import wording
+from ti_watchdog.render.html import templates
+from ti_watchdog.render.totals import Totals
+from ti_watchdog.timestamps import utc_now
+
+# Every incident gets a row. More than these in full would make a file that no browser opens.
+DETAILED = 200
+
+
+def write_html(
+    incidents: Iterable[Incident],
+    out: TextIO,
+    *,
+    graph_of: Callable[[str], Json | None] = lambda group: None,
+    title: str = "Incident report",
+    notes: Sequence[str] = (),
+    ui_url: str | None = None,
+) -> None:
+    """`graph_of` is asked for a group's graph after the last incident has been read."""
+    totals = Totals(DETAILED)
+    rows = []
+    for incident in incidents:
+        totals.add(incident)
+        rows.append(wording.row(incident))
+    examples = totals.examples
+    out.writelines(
+        templates()
+        .get_template("report.html")
+        .generate(
+            title=title,
+            notes=notes,
+            now=utc_now(),
+            totals=totals,
+            rows=rows,
+            examples=examples,
+            detailed={incident.id for incident in examples},
+            graph_of=graph_of,
+            ui_url=ui_url,
+        )
+    )

@@ -1,0 +1,67 @@
+"""Incidents as a bug report for Airflow's issue tracker."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import TextIO
+
+from ti_watchdog import __version__
+from ti_watchdog.incident import Incident
+from ti_watchdog.render import wording
+from ti_watchdog.render.sections import Section, sections
+from ti_watchdog.render.terminal import printable
+from ti_watchdog.render.totals import Totals
+
+# GitHub takes 65,536 characters in an issue.
+DETAILED = 12
+TOTALS_SHOWN = 100
+# An underscore inside a word is no emphasis, and names are full of them.
+_MARKUP = re.compile(r"[\\`*\[\]<>|#&~!$]|(?<![^\W_])_++|_++(?![^\W_])")
+
+
+def write_markdown(incidents: Iterable[Incident], out: TextIO) -> None:
+    totals = Totals(DETAILED)
+    for incident in incidents:
+        totals.add(incident)
+    out.writelines(f"{line}\n" for line in _report(totals))
+
+
+def _report(totals: Totals) -> Iterator[str]:
+    yield "# What happened"
+    yield ""
+    yield f"ti-watchdog {__version__} found {totals.describe()} in Airflow's metadata database."
+    if not totals.count:
+        return
+    yield f"They were detected from {totals.period()}. Values in statements are masked as `?`."
+    yield from ("", "| Kind | DAG | Detail | Count |", "|---|---|---|---:|")
+    rows = totals.rows()
+    for *labels, count in rows[:TOTALS_SHOWN]:
+        yield f"| {' | '.join(map(_text, labels))} | {count:,} |"
+    if len(rows) > TOTALS_SHOWN:
+        yield f"| others | | | {sum(row[-1] for row in rows[TOTALS_SHOWN:]):,} |"
+    if len(totals.examples) < totals.count:
+        yield from ("", f"{len(totals.examples)} of the {totals.count:,} follow in full.")
+    for incident in totals.examples:
+        yield from ("", f"## {wording.KINDS[incident.kind]} `{incident.id}`", "")
+        yield f"{_text(incident.summary)} ({incident.status}, {incident.confidence})"
+        for section in sections(incident):
+            yield from _section(section)
+
+
+def _section(section: Section) -> Iterator[str]:
+    if section.title:
+        yield from ("", f"### {section.title}")
+    if section.facts:
+        yield ""
+        yield from (f"- **{_text(label)}:** {_text(value)}" for label, value in section.facts)
+    for paragraph in section.paragraphs:
+        yield from ("", _text(paragraph))
+    if section.code:
+        code = "\n".join(map(printable, section.code))
+        fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", code)))
+        yield from ("", fence + section.language, code, fence)
+
+
+def _text(value: object) -> str:
+    escaped = _MARKUP.sub(lambda match: "".join(f"\\{each}" for each in match[0]), printable(value))
+    # GitHub would notify whoever has that name.
+    return escaped.replace("@", "@<!-- -->")

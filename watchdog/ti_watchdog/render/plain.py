@@ -1,0 +1,47 @@
+"""Incidents for a terminal. Lines are not wrapped, so that commands can be copied."""
+
+from collections.abc import Iterable, Iterator
+from typing import TextIO
+
+from ti_watchdog.incident import Confidence, Incident
+from ti_watchdog.render import wording
+from ti_watchdog.render.sections import sections
+from ti_watchdog.render.terminal import aligned, printable
+
+TABLE_HEADER = ("ID", "OPENED (UTC)", "KIND", "STATUS", "WHAT", "RUN", "DETAIL")
+
+
+def write_text(incidents: Iterable[Incident], out: TextIO) -> None:
+    for place, incident in enumerate(incidents):
+        out.write("\n\n" if place else "")
+        out.writelines(f"{printable(line)}\n" for line in _lines(incident))
+
+
+def write_table(incidents: Iterable[Incident], out: TextIO) -> None:
+    out.writelines(f"{line}\n" for line in aligned([TABLE_HEADER, *map(_row, incidents)]))
+
+
+def _row(incident: Incident) -> tuple[str, ...]:
+    doubt = " (suspected)" if incident.confidence is Confidence.SUSPECTED else ""
+    return (
+        incident.id,
+        wording.moment(incident.opened_at or incident.detected_at),
+        incident.kind.partition("_")[0],
+        incident.status + doubt,
+        wording.subject(incident),
+        incident.run_id or "-",
+        incident.outcome or incident.cause or incident.group or "-",
+    )
+
+
+def _lines(incident: Incident) -> Iterator[str]:
+    yield f"{wording.KINDS[incident.kind]} {incident.id} ({incident.status}, {incident.confidence})"
+    yield incident.summary
+    for section in sections(incident):
+        yield ""
+        if section.title:
+            yield section.title
+        width = max((len(label) for label, _ in section.facts), default=0)
+        yield from (f"  {label:{width}}  {value}" for label, value in section.facts)
+        yield from (f"  {paragraph}" for paragraph in section.paragraphs)
+        yield from (f"    {line}" for line in section.code)

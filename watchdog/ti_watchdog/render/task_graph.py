@@ -1,0 +1,200 @@
+"""Lays out a run's task graph around a lost row, so that it stays readable at any size."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+
+from ti_watchdog.incident import Json
+from ti_watchdog.render import wording
+
+MAX_COLUMNS = 6
+MAX_ROWS = 7
+COLUMNS_UPSTREAM = 2
+MAX_SQUARES = 5000
+PAGE_WIDTH, WIDEST_NODE, NODE_HEIGHT = 1116, 230, 48
+GAP_X, GAP_Y, MARGIN = 36, 14, 4
+
+# From the most to the least worth seeing.
+TONES = ("lost", "past", "stranded", "failed", "active", "idle", "success")
+TONE_NAMES = {
+    "lost": "lost",
+    "past": "ran past the hole",
+    "stranded": "left waiting",
+    "failed": "failed",
+    "active": "in progress",
+    "idle": "not started or skipped",
+    "success": "success",
+}
+_TONE_OF_STATE = {
+    "success": "success",
+    "failed": "failed",
+    "upstream_failed": "failed",
+    **dict.fromkeys(("none", "skipped", "removed"), "idle"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    x: int
+    y: int
+    name: str
+    caption: str
+    tone: str
+    is_focus: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    width: int
+    height: int
+    node_width: int
+    nodes: list[Node]
+    edges: list[tuple[str, bool]]
+    """An SVG path, and whether it leaves a lost task."""
+    shown: int
+    total: int
+    squares: list[tuple[str, str]]
+    """The tone and name of every task, if some are not drawn as nodes."""
+    legend: list[tuple[str, str, int]]
+
+
+def draw(graph: Json | None, focus: str | None) -> Picture | None:
+    tasks: dict[str, Json] = {task["task_id"]: task for task in (graph or {}).get("tasks", ())}
+    if focus is None or focus not in tasks:
+        return None
+    children = {
+        name: [child for child in task.get("downstream", ()) if child in tasks]
+        for name, task in tasks.items()
+    }
+    parents: dict[str, list[str]] = {name: [] for name in tasks}
+    for name, below in children.items():
+        for child in below:
+            parents[child].append(name)
+    tones = {name: _tone(task) for name, task in tasks.items()}
+    columns = _by_depth(parents)
+    in_order = [name for column in columns for name in column] or list(tasks)
+    if not 0 < len(columns) <= MAX_COLUMNS or max(map(len, columns)) > MAX_ROWS:
+        columns = _around(focus, parents, children)
+
+    rows = min(max(map(len, columns)), MAX_ROWS)
+    width = min(WIDEST_NODE, (PAGE_WIDTH - 2 * MARGIN + GAP_X) // len(columns) - GAP_X)
+    nodes: list[Node] = []
+    node_of: dict[str, Node] = {}
+    for place, column in enumerate(columns):
+        # Next to lost tasks, those whose parents are drawn by name, so that paths stay whole.
+        followed = {child for node in nodes for child in children.get(node.name, ())}
+        column.sort(
+            key=lambda name: (
+                name != focus,
+                tones[name] != "lost" and name not in followed,
+                TONES.index(tones[name]),
+            )
+        )
+        named = column if len(column) <= MAX_ROWS else column[: MAX_ROWS - 1]
+        folded = column[len(named) :]
+        named.sort(key=lambda name: _middle(node_of[up].y for up in parents[name] if up in node_of))
+        x = MARGIN + place * (width + GAP_X)
+        y = MARGIN + (rows - len(named) - bool(folded)) * (NODE_HEIGHT + GAP_Y) // 2
+        for name in named:
+            node_of[name] = Node(x, y, name, _caption(tasks[name]), tones[name], name == focus)
+            nodes.append(node_of[name])
+            y += NODE_HEIGHT + GAP_Y
+        if folded:
+            tone, count = Counter(tones[name] for name in folded).most_common(1)[0]
+            caption = f"{count:,} {TONE_NAMES[tone]}"
+            nodes.append(Node(x, y, f"{len(folded):,} more tasks", caption, "more"))
+            node_of.update(dict.fromkeys(folded, nodes[-1]))
+
+    pairs = {
+        (node, node_of[child]): None
+        for name, node in node_of.items()
+        for child in children[name]
+        if child in node_of and node_of[child].x > node.x
+    }
+    shown = sum(node.tone != "more" for node in nodes)
+    counts = Counter(tones.values())
+    squares = in_order[:MAX_SQUARES] if shown < len(tasks) else []
+    return Picture(
+        width=2 * MARGIN + len(columns) * (width + GAP_X) - GAP_X,
+        height=2 * MARGIN + rows * (NODE_HEIGHT + GAP_Y),
+        node_width=width,
+        nodes=nodes,
+        edges=[(_path(start, end, width), start.tone == "lost") for start, end in pairs],
+        shown=shown,
+        total=len(tasks),
+        squares=[(tones[name], name) for name in squares],
+        legend=[(tone, TONE_NAMES[tone], counts[tone]) for tone in TONES if counts[tone]],
+    )
+
+
+def _by_depth(parents: dict[str, list[str]]) -> list[list[str]]:
+    depth: dict[str, int] = {}
+    columns = defaultdict(list)
+    try:
+        for name in TopologicalSorter(parents).static_order():
+            depth[name] = max((depth[parent] + 1 for parent in parents[name]), default=0)
+            columns[depth[name]].append(name)
+    except CycleError:  # The versions of one run may order two tasks differently.
+        return []
+    return list(columns.values())
+
+
+def _around(
+    focus: str, parents: dict[str, list[str]], children: dict[str, list[str]]
+) -> list[list[str]]:
+    """Columns by distance from the focus: a little of what led to it, more of what followed."""
+    seen = {focus}
+
+    def spread(neighbours: dict[str, list[str]], steps: int) -> list[list[str]]:
+        columns = [[focus]]
+        for _ in range(steps):
+            reached = (other for name in columns[-1] for other in neighbours[name])
+            if column := [name for name in dict.fromkeys(reached) if name not in seen]:
+                seen.update(column)
+                columns.append(column)
+        return columns[1:]
+
+    upstream = spread(parents, COLUMNS_UPSTREAM)
+    return [*upstream[::-1], [focus], *spread(children, MAX_COLUMNS - 1 - len(upstream))]
+
+
+def _tone(task: Json) -> str:
+    marks = {"lost": "lost", "past": "ran_without_upstream", "stranded": "stranded"}
+    tones = [tone for tone, key in marks.items() if task.get(key)]
+    tones += (_TONE_OF_STATE.get(state, "active") for state in task.get("states") or ("none",))
+    return min(tones, key=TONES.index)
+
+
+def _caption(task: Json) -> str:
+    states: dict[str, int] = task.get("states") or {}
+    lost, rows = task.get("lost") or [], sum(states.values())
+    if lost and lost != [-1]:
+        which = f"index {lost[0]}" if len(lost) == 1 else f"{len(lost):,}"
+        return f"{which} of {rows + len(lost):,} lost"
+    if lost:
+        return "row lost"
+    if (tone := _tone(task)) in ("past", "stranded"):
+        return TONE_NAMES[tone]
+    if rows > 1:
+        return wording.state_counts(states)
+    return wording.state(next(iter(states), "no row"))
+
+
+def _middle(values: Iterable[int]) -> float:
+    listed = list(values)
+    return sum(listed) / len(listed) if listed else 0
+
+
+def _path(start: Node, end: Node, width: int) -> str:
+    x1, y1 = start.x + width, start.y + NODE_HEIGHT // 2
+    x2, y2 = end.x - 2, end.y + NODE_HEIGHT // 2
+    bend = GAP_X // 2
+    if x2 - x1 <= GAP_X:
+        return f"M{x1} {y1}C{x1 + bend} {y1} {x2 - bend} {y2} {x2} {y2}"
+    # An edge that skips a column runs below its row, so that it is not taken for two edges.
+    lane = start.y + NODE_HEIGHT + GAP_Y // 2
+    return (
+        f"M{x1} {y1}C{x1 + bend} {y1} {x1 + bend} {lane} {x1 + GAP_X} {lane}"
+        f"H{x2 - GAP_X}C{x2 - bend} {lane} {x2 - bend} {y2} {x2} {y2}"
+    )

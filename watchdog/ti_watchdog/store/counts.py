@@ -1,0 +1,50 @@
+"""Counts for the metrics. None of them reads an incident's body, so a scrape stays cheap."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from ti_watchdog.incident import Confidence, Kind
+from ti_watchdog.store.store import Store
+from ti_watchdog.timestamps import as_utc
+
+OPEN_BY_DAG = """
+SELECT dag_id, outcome, confidence, COUNT(*), MAX(opened_at) FROM incidents
+WHERE kind = ? AND status = 'open'
+GROUP BY confidence, dag_id, outcome ORDER BY confidence, MIN(opened_at)
+"""
+CONFIRMED_BY_CAUSE = """
+SELECT cause, COUNT(*) FROM incidents
+WHERE kind = ? AND status = 'open' AND confidence = 'confirmed' GROUP BY cause
+"""
+# Numbers are given out without gaps, so this needs no count of a long queue.
+UNDELIVERED = """
+SELECT sink, COALESCE(MAX(0, (SELECT MAX(seq) FROM changes)
+                             - MAX(seq, (SELECT MIN(seq) FROM changes) - 1)), 0)
+FROM cursors
+"""
+
+
+class OpenInDag(NamedTuple):
+    dag_id: str
+    outcome: str
+    confidence: Confidence
+    incidents: int
+    last_opened_at: datetime
+
+
+def open_by_dag(store: Store, kind: Kind) -> list[OpenInDag]:
+    """Confirmed ones first, then the oldest, so that a cap on labels keeps the same ones."""
+    rows = store.file.query(OPEN_BY_DAG, (kind.value,))
+    return [
+        OpenInDag(dag_id, outcome, Confidence(confidence), count, as_utc(opened_at))
+        for dag_id, outcome, confidence, count, opened_at in rows
+    ]
+
+
+def confirmed_by_cause(store: Store, kind: Kind) -> dict[str, int]:
+    """Of the open incidents."""
+    return dict(store.file.query(CONFIRMED_BY_CAUSE, (kind.value,)))
+
+
+def undelivered_by_sink(store: Store) -> dict[str, int]:
+    return dict(store.file.query(UNDELIVERED))

@@ -1,0 +1,1 @@
+"""Looks for lost rows in past runs, which no poll has seen whole."""

@@ -1,0 +1,144 @@
+"""Reads runs for the witnesses, in two steps: screen many cheaply, then inspect the few."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from ti_watchdog.config.settings import Settings
+from ti_watchdog.metadb.jobs import live_jobs
+from ti_watchdog.metadb.release import identify_release
+from ti_watchdog.metadb.snapshot import Snapshot
+from ti_watchdog.vanished.detect.case import Case
+from ti_watchdog.vanished.detect.expected import birth_of, expect
+from ti_watchdog.vanished.detect.judge import lacks_row
+from ti_watchdog.vanished.detect.memory import Difference, Recollection, compare
+from ti_watchdog.vanished.model import (
+    Indexes,
+    Key,
+    Run,
+    first_start,
+    indexes_of,
+    unpack_indexes,
+    unpack_rows,
+)
+from ti_watchdog.vanished.read import log
+from ti_watchdog.vanished.read.rows import (
+    Detail,
+    PackedRows,
+    archived_tries,
+    read_rows,
+    tries_in_history,
+)
+from ti_watchdog.vanished.read.runs import max_active_runs
+from ti_watchdog.vanished.read.structures import StructureReader, read_sizes
+from ti_watchdog.vanished.read.traces import read_traces
+
+LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
+
+
+class Screening(NamedTuple):
+    may_lack_rows: bool
+    unjudged: str | None
+    row_count: int
+
+
+class CaseReader:
+    """Safe to share between threads, which then share its cache of DAG structures."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._structures = StructureReader()
+
+    def screen(
+        self, snapshot: Snapshot, runs: Sequence[Run], rows: Mapping[int, PackedRows]
+    ) -> dict[int, Screening]:
+        """By `dag_run.id`. It may flag a whole run, but passes none that `inspect` would fault."""
+        structures = self._structures.read(snapshot, runs, rows)
+        sizes = read_sizes(snapshot, structures)
+        screenings = {}
+        undecided: defaultdict[str, list[tuple[Run, Indexes, set[str]]]] = defaultdict(list)
+        for run in runs:
+            indexes = unpack_indexes(rows[run.ref.id].text)
+            expectation = expect(run, indexes, structures[run.ref.id], sizes[run.ref.id])
+            screenings[run.ref.id] = Screening(
+                bool(expectation.claims), expectation.unjudged, sum(map(len, indexes.values()))
+            )
+            if expectation.undecided and not expectation.claims:
+                undecided[run.ref.dag_id].append((run, indexes, expectation.undecided))
+        for of_one_dag in undecided.values():
+            for run_id in _runs_with_residue(snapshot, of_one_dag):
+                screenings[run_id] = screenings[run_id]._replace(may_lack_rows=True)
+        return screenings
+
+    def inspect(
+        self,
+        snapshot: Snapshot,
+        run: Run,
+        recollection: Recollection | None = None,
+        settled: Collection[Key] | None = None,
+    ) -> Case:
+        """Read all the evidence, or stop at the rows if they lack only the `settled` keys."""
+        packed = read_rows(snapshot, [run.ref.id], Detail.DATES)
+        rows = unpack_rows(packed[run.ref.id].text)
+        structures = self._structures.read(snapshot, [run], packed)
+        sizes = read_sizes(snapshot, structures)[run.ref.id]
+        case = Case(
+            now=snapshot.now,
+            release=identify_release(snapshot.schema, self._settings.airflow.release),
+            run=run,
+            born_at=birth_of(run, rows) or LONG_AGO,
+            rows=rows,
+            packed=packed[run.ref.id],
+            first_start=first_start(rows),
+            structure=structures[run.ref.id],
+            expectation=expect(run, indexes_of(rows), structures[run.ref.id], sizes, rows),
+            recollection=recollection,
+            difference=compare(recollection.rows, rows) if recollection else Difference(),
+            max_active_runs=max_active_runs(snapshot, run.ref.dag_id),
+        )
+        is_settled = (
+            settled is not None
+            and not case.difference.needs_inspection
+            and all(key in settled for key in case.expectation.claims)
+        )
+        return case if is_settled else self._with_residue(snapshot, case)
+
+    def _with_residue(self, snapshot: Snapshot, case: Case) -> Case:
+        run, difference = case.run, case.difference
+        keys = [*case.expectation.claims, *difference.gone, *difference.replaced]
+        tasks = sorted({key.task_id for key in keys} | case.expectation.undecided)
+        triggers = {row.trigger_id for key in keys if (row := case.remembered(key))}
+        subdags = [name for name in tasks if (task := case.task(name)) and task.is_subdag]
+        return replace(
+            case,
+            events=log.task_events(snapshot, run, tasks, case.born_at),
+            marked_at=log.last_marked(snapshot, run, tasks),
+            archived=archived_tries(snapshot, run.ref, tasks)
+            if snapshot.schema.has_regions
+            else None,
+            history=tries_in_history(snapshot, run.ref, {k.task_id for k in difference.replaced}),
+            traces=read_traces(
+                snapshot,
+                run,
+                case.born_at,
+                list(filter(None, triggers)),
+                [f"{run.ref.dag_id}.{name}" for name in subdags],
+            ),
+            jobs=live_jobs(snapshot, self._settings.triggers.heartbeat_limit),
+        )
+
+
+def _runs_with_residue(
+    snapshot: Snapshot, of_one_dag: Sequence[tuple[Run, Indexes, set[str]]]
+) -> list[int]:
+    runs = [run for run, _, _ in of_one_dag]
+    tasks = set().union(*(undecided for _, _, undecided in of_one_dag))
+    since = min(run.born_after or LONG_AGO for run in runs)
+    logged = log.logged_keys(snapshot, runs, sorted(tasks), since)
+    return [
+        run.ref.id
+        for run, indexes, _ in of_one_dag
+        if any(lacks_row(key, indexes) for key in logged.get(run.ref.id, ()))
+    ]
