@@ -30,10 +30,11 @@ $(ENV): pyproject.toml | $(PYTHON)
 demo: $(RUNTIME) ## Watch a simulated Airflow lose rows (DURATION=30s to stop by itself)
 	@$(BIN)/ti-watchdog demo $(if $(DURATION),--duration $(DURATION)) $(ARGS)
 
-lint: $(ENV) ## Run ruff on all code and strict mypy on the source
+lint: $(ENV) ## Run ruff on all code, and strict mypy and the import rules on the source
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 # More workers than cores, as many tests wait for polls and time-outs.
 WORKERS ?= 3

@@ -43,7 +43,7 @@ poll:
   interval: 5s
 
 state:
-  # Where incidents and the checks' memory are kept (--state-dir).
+  # Where incidents, and what the checks have seen, are kept (--state-dir).
   dir: ~/.local/state/ti-watchdog
 
 http:

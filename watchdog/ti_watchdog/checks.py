@@ -55,7 +55,7 @@ class Findings:
     """Increments of counters that the store keeps across restarts."""
     readings: Readings = field(default_factory=dict)
     """Gauges and the server's own counters. Each replaces all series of its metric."""
-    graphs: dict[str, Json] = field(default_factory=dict)
+    graphs: dict[str, Mapping[str, object]] = field(default_factory=dict)
     """A run's task graph by incident group: stored once, however many rows the run lost."""
     events: list[tuple[str, Json]] = field(default_factory=list)
     """Warnings for the log that are no incident: a name and its fields."""

@@ -2,22 +2,35 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, Self
+from typing import Annotated, Any, Generic, Self
 
+from typing_extensions import TypedDict, TypeVar
+
+from ti_watchdog.evidence import DagId, Dropped, InSchema, Plain, Prose, RunId, TaskId, Time, User
 from ti_watchdog.timestamps import as_utc, iso
 
 SCHEMA_VERSION = 1
 
 Json = dict[str, Any]
+# With no kind named, the evidence cannot be looked into without a cast.
+Evidence = TypeVar(
+    "Evidence", bound=Mapping[str, object], default=Mapping[str, object], covariant=True
+)
 
 
 class Kind(StrEnum):
     VANISHED = "vanished_task_instance"
     ORPHANED = "orphaned_trigger"
     DEADLOCK = "deadlock"
+
+    @property
+    def is_event(self) -> bool:
+        """It is over by the time it is seen, so it is stored as resolved and never changes."""
+        return self is Kind.DEADLOCK
 
 
 class Status(StrEnum):
@@ -31,32 +44,44 @@ class Confidence(StrEnum):
     SUSPECTED = "suspected"
 
 
+class Acknowledgement(TypedDict):
+    at: Time
+    by: User
+    note: Annotated[str | None, Dropped(None)]
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Incident:
-    id: str
+class Incident(Generic[Evidence]):
+    """The field names are public, and the docstrings become the JSON Schema's descriptions."""
+
+    id: Plain
+    """The same on every copy of the daemon and after a restart."""
     kind: Kind
     status: Status = Status.OPEN
     confidence: Confidence = Confidence.CONFIRMED
     detected_at: datetime
-    summary: str
-    dag_id: str | None = None
-    run_id: str | None = None
-    task_id: str | None = None
+    summary: Prose
+    """One sentence for a person. Do not parse it."""
+    dag_id: DagId | None = None
+    run_id: RunId | None = None
+    task_id: TaskId | None = None
     map_index: int | None = None
-    cause: str | None = None
-    outcome: str | None = None
-    group: str | None = None
+    cause: Plain | None = None
+    outcome: Plain | None = None
+    group: Plain | None = None
     """What like incidents share: a lost row's run, an orphan's cause, a deadlock's signature."""
-    resolution: str | None = None
+    resolution: Plain | None = None
 
     # The store keeps these five; a check leaves them alone.
-    occurrence: int = 1
+    occurrence: Annotated[int, InSchema(minimum=1)] = 1
+    """Goes up each time it reopens."""
     opened_at: datetime | None = None
+    """When it last opened or was confirmed. Null, like the next two, if it was never stored."""
     updated_at: datetime | None = None
     resolved_at: datetime | None = None
-    acknowledgement: Json | None = None
+    acknowledgement: Acknowledgement | None = None
 
-    evidence: Json = field(default_factory=dict)
+    evidence: Evidence
 
     def to_json(self) -> Json:
         values = {name: getattr(self, name) for name in FIELD_NAMES}
@@ -79,7 +104,10 @@ TIME_FIELDS = ("detected_at", "opened_at", "updated_at", "resolved_at")
 
 
 def incident_id(kind: Kind, *what_happened: str | int | None) -> str:
-    """Derive an id from the facts alone, so that every copy of the daemon gives the same one."""
+    """Derive an id from the facts alone, so that every copy of the daemon gives the same one.
+
+    Which facts a kind passes, and in which order, can never change: stored ids depend on it.
+    """
     digest = hashlib.sha256(json.dumps([kind.value, *what_happened]).encode()).hexdigest()
     # The letter keeps YAML and spreadsheets from reading an id as a number.
     return f"{kind.value[0]}-{digest[:20]}"

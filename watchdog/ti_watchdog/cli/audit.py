@@ -5,8 +5,9 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from datetime import datetime
+from fnmatch import fnmatchcase
+from itertools import chain
 from pathlib import Path
-from typing import TextIO
 
 import click
 
@@ -15,18 +16,18 @@ from ti_watchdog.cli.options import config_option, db_url_option
 from ti_watchdog.cli.output import opened
 from ti_watchdog.config.load import load_settings
 from ti_watchdog.errors import WatchdogError
-from ti_watchdog.incident import Confidence, Incident
+from ti_watchdog.incident import Incident
 from ti_watchdog.metadb.database import MetadataDatabase
+from ti_watchdog.render.audit import notes, totals, write_lines
 from ti_watchdog.render.formats import write_csv, write_json
 from ti_watchdog.render.html_report import write_html
-from ti_watchdog.render.terminal import aligned, printable
-from ti_watchdog.render.wording import counted
+from ti_watchdog.render.terminal import printable
 from ti_watchdog.timestamps import parse_moment
-from ti_watchdog.vanished.audit.report import AuditReport
+from ti_watchdog.triggers.audit import OrphanAudit
+from ti_watchdog.vanished.audit.report import LossAudit
 from ti_watchdog.vanished.audit.scan import TOO_LARGE
 
 FORMATS = ("table", "json", "csv", "html")
-UNJUDGED_NAMED = 10
 LOGGED_PROGRESS_SECONDS = 5
 
 
@@ -68,29 +69,38 @@ def command(
     with contextlib.closing(MetadataDatabase(settings.database)) as database:
         with database.snapshot() as snapshot:
             start = _start_of_window(since, snapshot.now)
-        report = AuditReport(database, settings, dag_glob)
-        progress = _Progress()
-        incidents = progress.around(report.incidents(start, progress.show, form == "html"))
+        losses, orphans, progress = LossAudit(form == "html"), OrphanAudit(), _Progress()
+
+        def is_wanted(dag_id: str) -> bool:
+            return fnmatchcase(dag_id, dag_glob)
+
+        found = chain(
+            losses.incidents(database, settings, start, is_wanted, progress.show),
+            orphans.incidents(database, settings, is_wanted),
+        )
+        incidents = progress.around(found)
         with opened(output) as out:
-            notes: list[str] = []
             if form == "html":
+                lines: list[str] = []
                 write_html(
-                    _then(incidents, _notes(report, all_unjudged), notes),
+                    _then(incidents, notes(losses, orphans, all_unjudged), lines),
                     out,
-                    graph_of=report.graphs.get,
+                    graph_of=losses.graphs.get,
                     title="Audit report",
-                    notes=notes,
+                    notes=lines,
                     ui_url=settings.airflow.ui_url,
                 )
             else:
-                {"table": _write_lines, "json": write_json, "csv": write_csv}[form](incidents, out)
-            totals = out if form == "table" else sys.stderr
-            totals.writelines(f"{printable(line)}\n" for line in _totals(report, all_unjudged))
-    if report.trigger_error:
-        raise WatchdogError(f"the triggers were not audited: {report.trigger_error}")
-    if report.has_confirmed:
+                {"table": write_lines, "json": write_json, "csv": write_csv}[form](incidents, out)
+            below = out if form == "table" else sys.stderr
+            below.writelines(
+                f"{printable(line)}\n" for line in totals(losses, orphans, all_unjudged)
+            )
+    if orphans.error:
+        raise WatchdogError(f"the triggers were not audited: {orphans.error}")
+    if losses.confirmed or orphans.confirmed:
         raise click.exceptions.Exit(EXIT_FINDINGS)
-    if TOO_LARGE in report.unjudged:
+    if TOO_LARGE in losses.unjudged:
         raise WatchdogError("some runs could not be read: raise database.transaction_timeout")
 
 
@@ -131,54 +141,8 @@ def _start_of_window(since: str, now: datetime) -> datetime | None:
 
 
 def _then(
-    incidents: Iterable[Incident], lines: Iterable[str], notes: list[str]
+    incidents: Iterable[Incident], lines: Iterable[str], into: list[str]
 ) -> Iterator[Incident]:
     """The notes are known only once the last incident has been read."""
     yield from incidents
-    notes += lines
-
-
-def _write_lines(incidents: Iterable[Incident], out: TextIO) -> None:
-    """Widths are fixed, so that each line can be written as soon as it is found."""
-    has_header = False
-    for incident in incidents:
-        if not has_header:
-            out.write(f"{'CONFIDENCE':10}  {'CAUSE':24}  FINDING\n")
-            has_header = True
-        out.write(f"{incident.confidence:10}  {incident.cause:24}  {printable(incident.summary)}\n")
-    out.write("\n" * has_header)
-
-
-def _totals(report: AuditReport, all_unjudged: bool) -> Iterator[str]:
-    if report.lost:
-        rows = [
-            (*key, f"{report.damaged_runs[key]:,}", f"{count:,}")
-            for key, count in sorted(report.lost.items())
-        ]
-        yield from aligned([("DAG", "OUTCOME", "CONFIDENCE", "RUNS", "LOST ROWS"), *rows])
-        yield ""
-    if report.orphans:
-        orphans = [(*key, f"{count:,}") for key, count in sorted(report.orphans.items())]
-        yield from aligned([("CAUSE", "CONFIDENCE", "ORPHANS"), *orphans])
-        yield ""
-    yield from _notes(report, all_unjudged)
-
-
-def _notes(report: AuditReport, all_unjudged: bool) -> Iterator[str]:
-    for reason, runs in report.unjudged.items():
-        yield f"{counted(len(runs), 'run')} could not be judged in full, each because {reason}:"
-        named = runs if all_unjudged else runs[:UNJUDGED_NAMED]
-        yield from (f"  {run.dag_id}  {run.run_id}" for run in named)
-        if len(named) < len(runs):
-            yield f"  and {len(runs) - len(named):,} more, which --all-unjudged names"
-    for reason, count in sorted(report.explained.items()):
-        yield f"{counted(count, 'missing row')} explained by {reason}."
-    confirmed = sum(n for key, n in report.lost.items() if key[-1] is Confidence.CONFIRMED)
-    suspected = report.lost.total() - confirmed
-    yield (
-        f"Audited {counted(report.runs, 'run')} with {counted(report.rows, 'task instance')}: "
-        f"{counted(confirmed, 'lost row')}{f', {suspected:,} suspected' * bool(suspected)}, "
-        f"{counted(report.orphans.total(), 'orphan')}."
-    )
-    if not report.runs:
-        yield "No run matched: see --since and --dag."
+    into += lines

@@ -71,7 +71,7 @@ def _run(
 
     def replay_deadlock() -> None:
         recorded = files("ti_watchdog.demo").joinpath("deadlock.txt").read_text()
-        daemon.state.store().commit("deadlocks", Findings(explain_text(recorded)))
+        daemon.state.store().commit("deadlocks", Findings([*explain_text(recorded)]))
 
     workload = Workload(airflow, lambda text: tell(_line("simulation", text)), replay_deadlock)
     workload.advance()

@@ -16,7 +16,7 @@ from ti_watchdog.cli.options import config_option, state_dir_option
 from ti_watchdog.cli.output import opened
 from ti_watchdog.config.load import load_settings
 from ti_watchdog.config.settings import Settings
-from ti_watchdog.incident import Incident, Json, Status
+from ti_watchdog.incident import Incident, Status
 from ti_watchdog.render.anonymize import Anonymizer
 from ti_watchdog.render.formats import write_csv, write_json, write_jsonl
 from ti_watchdog.render.html_report import write_html
@@ -26,6 +26,7 @@ from ti_watchdog.store import search
 from ti_watchdog.store.search import Filter
 from ti_watchdog.store.store import Store
 from ti_watchdog.timestamps import utc_now
+from ti_watchdog.vanished.evidence import RunGraph
 
 Command = Callable[..., None]
 
@@ -189,8 +190,9 @@ def export(
     if anonymize:
         incidents = (names.incident(each, stored_graph(each.group or "")) for each in incidents)
 
-    def graph_of(group: str) -> Json | None:
-        return names.graph(stored_graph(group)) if anonymize else stored_graph(group)
+    def graph_of(group: str) -> RunGraph | None:
+        graph: RunGraph | None = stored_graph(group)
+        return names.graph(graph) if anonymize else graph
 
     with opened(output) as out:
         if form == "html":

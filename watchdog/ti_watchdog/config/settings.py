@@ -45,7 +45,7 @@ class PollSettings(Section):
 
 class StateSettings(Section):
     dir: FilePath = Path("~/.local/state/ti-watchdog")
-    """Where incidents and the checks' memory are kept (--state-dir)."""
+    """Where incidents, and what the checks have seen, are kept (--state-dir)."""
 
 
 class IncidentSettings(Section):

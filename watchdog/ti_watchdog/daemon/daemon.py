@@ -9,28 +9,20 @@ from apscheduler.executors.pool import ThreadPoolExecutor
 from apscheduler.schedulers.background import BackgroundScheduler
 
 from ti_watchdog import __version__
-from ti_watchdog.checks import Check, CheckState
 from ti_watchdog.config.settings import Settings
-from ti_watchdog.daemon.exposure import ExposureWatch, WithExposure
+from ti_watchdog.daemon.checks import build_runners
 from ti_watchdog.daemon.heap import share_one_heap
 from ti_watchdog.daemon.metrics import build_registry
-from ti_watchdog.daemon.runner import CheckRunner
-from ti_watchdog.deadlocks.check import DeadlockCheck
 from ti_watchdog.delivery.courier import Courier
 from ti_watchdog.delivery.incident_log import IncidentLog
 from ti_watchdog.delivery.log import BackgroundWriter, WriteLine, json_logger
 from ti_watchdog.delivery.sinks import export_sinks
 from ti_watchdog.errors import StateError
 from ti_watchdog.metadb.database import MetadataDatabase
-from ti_watchdog.status import PULSE_SECONDS, CheckStatus, StatusBoard
+from ti_watchdog.status import PULSE_SECONDS, StatusBoard
 from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.store.retention import apply_retention
 from ti_watchdog.timestamps import format_duration, utc_now
-from ti_watchdog.triggers.check import TriggerCheck
-from ti_watchdog.vanished.audit.check import AuditCheck
-from ti_watchdog.vanished.damaged_runs import DamagedRunQueue
-from ti_watchdog.vanished.read.cases import CaseReader
-from ti_watchdog.vanished.watch.check import VanishedCheck
 from ti_watchdog.web.server import WebServer
 
 RETENTION_SECONDS = 60
@@ -57,7 +49,15 @@ class Daemon:
             [sink.name for sink in sinks],
         )
         self._couriers = [Courier(sink, self.state, self.log) for sink in sinks]
-        self._runners = self._build_runners()
+        self._runners = build_runners(
+            settings,
+            # A connection for each check, so that a slow one never delays another.
+            lambda: MetadataDatabase(settings.database),
+            self.state,
+            self.board,
+            self.log,
+            self._wake,
+        )
         registry = build_registry(self.board, self.state, settings.metrics.max_label_values)
         self.web = WebServer(settings, self.board, self.state, registry)
         self._scheduler = BackgroundScheduler(timezone=UTC)
@@ -110,43 +110,7 @@ class Daemon:
         self.log.info("stopped")
         self._writer.drain(LOG_STOP_SECONDS)
 
-    def _build_runners(self) -> list[CheckRunner]:
-        settings = self._settings
-        examiner, referrals, exposure = (
-            CaseReader(settings),
-            DamagedRunQueue(),
-            ExposureWatch(settings),
-        )
-        checks: dict[str, tuple[bool, Callable[[MetadataDatabase], Check]]] = {
-            "vanished": (
-                settings.vanished.enabled,
-                lambda db: WithExposure(
-                    VanishedCheck(db, settings, examiner, referrals), db, exposure
-                ),
-            ),
-            "triggers": (
-                settings.triggers.enabled,
-                lambda db: WithExposure(TriggerCheck(db, settings), db, exposure),
-            ),
-            "deadlocks": (settings.deadlocks.enabled, lambda db: DeadlockCheck(db, settings)),
-            "audit": (
-                settings.vanished.enabled and bool(settings.vanished.audit_window),
-                lambda db: AuditCheck(db, settings, examiner, referrals),
-            ),
-        }
-        runners = []
-        for name, (is_enabled, build) in checks.items():
-            # A connection for each check, so that a slow one never delays another.
-            database = MetadataDatabase(settings.database)
-            if is_enabled:
-                runners.append(
-                    CheckRunner(name, build, database, self.state, self.board, self.log, self._wake)
-                )
-            else:
-                self.board.add(CheckStatus(name, CheckState.DISABLED, "switched off"))
-        return runners
-
-    def _every(self, seconds: float, name: str, job: Callable[[], None]) -> None:
+    def _every(self, seconds: float, name: str, job: Callable[[], object]) -> None:
         self._scheduler.add_executor(ThreadPoolExecutor(1), alias=name)
         self._scheduler.add_job(
             job,

@@ -47,10 +47,11 @@ class CheckRunner:
         self._reported_at = 0.0
         board.add(CheckStatus(name))
 
-    def run(self) -> None:
+    def run(self) -> Exception | None:
+        """Poll once. Returns what it failed with, which has been reported already."""
         with self._busy:
             if self._stopping:
-                return
+                return None
             started = time.monotonic()
             failure = None
             try:
@@ -62,6 +63,7 @@ class CheckRunner:
             state, detail = _verdict(failure)
             self._board.record(self.name, state, detail, time.monotonic() - started)
             self._report(state, detail, failure)
+            return failure
 
     def stop(self) -> None:
         self._stopping = True

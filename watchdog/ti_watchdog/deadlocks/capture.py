@@ -2,17 +2,17 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from datetime import datetime, timedelta
 
 from ti_watchdog.checks import Findings, StoredState
 from ti_watchdog.deadlocks import metrics
+from ti_watchdog.deadlocks.evidence import LockWait
 from ti_watchdog.deadlocks.explain.incidents import explain, occurred_at, report_id
 from ti_watchdog.deadlocks.innodb.report import Report
 from ti_watchdog.deadlocks.progress import CaptureProgress
 from ti_watchdog.deadlocks.sources.log_file import LogFile, Position
 from ti_watchdog.deadlocks.sources.server import Server, read_latest, read_log_table
-from ti_watchdog.incident import Json
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.timestamps import as_utc, iso, utc_now
 
@@ -30,7 +30,7 @@ class Capture:
     is_airflow_2: bool | None
     started_at: datetime | None
     """By the server's clock. None in the first poll, all of whose finds happened before."""
-    lock_waits: list[Json]
+    lock_waits: list[LockWait]
     captured: int = 0
     status_seconds: float = 0.0
     findings: Findings = field(default_factory=Findings)
@@ -118,8 +118,9 @@ class Capture:
             self.findings.counts[metrics.OTHER_SCHEMAS, ()] += not before_start
             return True
         incident = explain(report, utc_now(), source, self.server.zone, self.is_airflow_2)
-        context = {"before_start": before_start, "lock_waits": self.lock_waits}
-        self.findings.incidents.append(replace(incident, evidence=incident.evidence | context))
+        incident.evidence["before_start"] = before_start
+        incident.evidence["lock_waits"] = self.lock_waits
+        self.findings.incidents.append(incident)
         labels = (incident.evidence["table"] or "unknown", incident.evidence["signature"])
         # Adding 0 creates the series, so that the next such deadlock shows as an increase.
         self.findings.counts[metrics.REPORTS, labels] += not before_start

@@ -1,5 +1,6 @@
 """Explains the deadlocks in a text, with no database at hand."""
 
+from ti_watchdog.deadlocks.evidence import DeadlockEvidence
 from ti_watchdog.deadlocks.explain.incidents import explain, occurred_at, report_id
 from ti_watchdog.deadlocks.innodb.parser import parse_reports
 from ti_watchdog.deadlocks.innodb.report import Report
@@ -8,7 +9,7 @@ from ti_watchdog.incident import Incident
 from ti_watchdog.timestamps import utc_now
 
 
-def explain_text(text: str) -> list[Incident]:
+def explain_text(text: str) -> list[Incident[DeadlockEvidence]]:
     """One incident for each deadlock, from the fullest of its reports."""
     reports: dict[str, Report] = {}
     for report in parse_reports(pasted_lines(text)):

@@ -11,7 +11,8 @@ from ti_watchdog.store.lifecycle import ChangeType
 
 # A check saves a large run's losses in several batches.
 QUIET_SECONDS = 1.5
-LONGEST_GATHERING_SECONDS = {Kind.VANISHED: 30.0, Kind.ORPHANED: 5.0, Kind.DEADLOCK: 5.0}
+LONGEST_GATHERING_OF_LOSSES_SECONDS = 30.0
+LONGEST_GATHERING_SECONDS = 5.0
 # Between messages about one cause or signature. Lost rows never wait for this.
 PAUSE_SECONDS = 60.0
 OUTCOMES_REMEMBERED = 5000
@@ -106,5 +107,6 @@ class Digests:
     def _is_ready(self, digest: Digest, now: float) -> bool:
         if now < self._sent_at.get(digest.topic, -PAUSE_SECONDS) + PAUSE_SECONDS:
             return False
-        longest = LONGEST_GATHERING_SECONDS[Kind(digest.topic.kind)]
+        is_loss = digest.topic.kind == Kind.VANISHED
+        longest = LONGEST_GATHERING_OF_LOSSES_SECONDS if is_loss else LONGEST_GATHERING_SECONDS
         return now - digest.grew_at >= QUIET_SECONDS or now - digest.began_at >= longest

@@ -5,8 +5,8 @@ from itertools import islice
 from urllib.parse import urlencode
 
 from ti_watchdog.delivery.digests import Digest
-from ti_watchdog.incident import SCHEMA_VERSION, Incident, Json, Kind, Status
-from ti_watchdog.render import story, wording
+from ti_watchdog.incident import SCHEMA_VERSION, Incident, Json
+from ti_watchdog.render.kinds import view_of
 from ti_watchdog.render.terminal import printable
 
 Compose = Callable[[Digest, Sequence[Incident], str | None], Json]
@@ -37,28 +37,19 @@ def generic_message(digest: Digest, incidents: Sequence[Incident], base_url: str
 
 def slack_message(digest: Digest, incidents: Sequence[Incident], base_url: str | None) -> Json:
     first = incidents[0]
-    is_deadlock = first.kind is Kind.DEADLOCK
-    news = "" if is_deadlock or digest.change == "opened" else f" ({digest.change})"
-    lines = [f"*{wording.KINDS[first.kind]}{news}*", _slack(_summary(digest, first))]
-    if first.kind is Kind.VANISHED and first.status is Status.OPEN:
-        tasks = [wording.task_name(each.task_id, each.map_index) for each in incidents]
-        facts = [
-            ("Tasks", wording.listed(tasks, len(digest.seqs))),
-            *story.impact(first, most_names=6),
-        ]
-        lines += [f"{label}: `{_slack(value)}`" for label, value in facts]
+    view = view_of(first)
+    news = "" if first.kind.is_event or digest.change == "opened" else f" ({digest.change})"
+    lines = [f"*{view.title}{news}*", _slack(_summary(digest, first))]
+    facts = view.group_facts(incidents, len(digest.seqs))
+    lines += [f"{label}: `{_slack(value)}`" for label, value in facts]
     link = _link(digest, first, base_url)
     lines.append(f"<{link}|Details>" if link else f"`ti-watchdog incidents show {first.id}`")
     return {"text": "\n".join(lines), "unfurl_links": False}
 
 
 def _summary(digest: Digest, first: Incident) -> str:
-    if len(digest.seqs) == 1:
-        return first.summary
-    what = wording.counted(len(digest.seqs), wording.KINDS[first.kind].lower())
-    if first.kind is Kind.VANISHED:
-        return f"{what} in {first.dag_id}, run {first.run_id}."
-    return f"{what}: {first.group}."
+    count = len(digest.seqs)
+    return first.summary if count == 1 else view_of(first).group_summary(count)
 
 
 def _link(digest: Digest, first: Incident, base_url: str | None) -> str | None:

@@ -1,11 +1,11 @@
-"""The demo's story. Each `yield` is a pause, in seconds."""
+"""The demo's plot. Each `yield` is a pause, in seconds."""
 
 import time
 from collections.abc import Callable, Iterator
 
 from ti_watchdog.demo.airflow import Dag, PretendAirflow, PretendRun
 
-Story = Iterator[float]
+Scene = Iterator[float]
 
 ORDERS = Dag(
     "orders",
@@ -35,28 +35,28 @@ class Workload:
         self._airflow = airflow
         self._narrate = narrate
         self._runs: list[PretendRun] = []
-        self._due: dict[Story, float] = {self._rounds(): 0, self._deadlock(replay_deadlock): 0}
+        self._due: dict[Scene, float] = {self._rounds(): 0, self._deadlock(replay_deadlock): 0}
 
     def advance(self) -> None:
         now = time.monotonic()
-        for story in [story for story, due in self._due.items() if due <= now]:
-            if (pause := next(story, None)) is None:
-                del self._due[story]
+        for scene in [scene for scene, due in self._due.items() if due <= now]:
+            if (pause := next(scene, None)) is None:
+                del self._due[scene]
             else:
-                self._due[story] = now + pause
+                self._due[scene] = now + pause
         self._airflow.commit()
 
-    def _rounds(self) -> Story:
-        stories = (self._green_with_a_hole, self._red_for_no_reason, self._stuck, self._unattended)
+    def _rounds(self) -> Scene:
+        scenes = (self._green_with_a_hole, self._red_for_no_reason, self._stuck, self._unattended)
         while True:
-            self._due |= {story(): 0 for story in stories}
+            self._due |= {scene(): 0 for scene in scenes}
             yield ROUND_SECONDS
             self._narrate("The runs are deleted, which is no loss, and the story starts again.")
             while self._runs:
                 self._runs.pop().delete()
             yield 2
 
-    def _deadlock(self, replay: Callable[[], None]) -> Story:
+    def _deadlock(self, replay: Callable[[], None]) -> Scene:
         yield 18
         self._narrate("SQLite has no deadlocks, so here is one that was recorded on MySQL.")
         replay()
@@ -65,7 +65,7 @@ class Workload:
         self._runs.append(self._airflow.start_run(dag))
         return self._runs[-1]
 
-    def _green_with_a_hole(self) -> Story:
+    def _green_with_a_hole(self) -> Scene:
         run = self._start(ORDERS)
         yield from _work(run, "list_stores")
         for index in range(4):
@@ -80,7 +80,7 @@ class Workload:
         yield from _work(run, "publish", "archive")
         run.set_state("success")
 
-    def _red_for_no_reason(self) -> Story:
+    def _red_for_no_reason(self) -> Scene:
         run = self._start(BILLING)
         yield from self._lose_the_middle(run, after=6)
         run.set_state("failed")
@@ -92,10 +92,10 @@ class Workload:
         yield from _work(run, "load")
         run.set_state("success")
 
-    def _stuck(self) -> Story:
+    def _stuck(self) -> Scene:
         yield from self._lose_the_middle(self._start(INVENTORY), after=9)
 
-    def _unattended(self) -> Story:
+    def _unattended(self) -> Scene:
         run = self._start(WEATHER)
         yield from _work(run, "extract")
         run.defer("wait_for_file")
@@ -109,7 +109,7 @@ class Workload:
         yield from _work(run, "load")
         run.set_state("success")
 
-    def _lose_the_middle(self, run: PretendRun, after: float) -> Story:
+    def _lose_the_middle(self, run: PretendRun, after: float) -> Scene:
         yield from _work(run, "extract")
         run.set("wait_for_file", "running")
         yield after
@@ -117,7 +117,7 @@ class Workload:
         run.lose("wait_for_file")
 
 
-def _work(run: PretendRun, *task_ids: str) -> Story:
+def _work(run: PretendRun, *task_ids: str) -> Scene:
     for task_id in task_ids:
         run.set(task_id, "running")
     yield 1

@@ -18,13 +18,18 @@ WRITING = re.compile(r"\b(ALL PRIVILEGES|INSERT|UPDATE|DELETE|DROP|ALTER|CREATE)
 DENIED_DATABASE = re.compile(r"for user ('.*'@'.*') to database '(.*)'")
 
 MYSQL_GRANTS = "SHOW GRANTS"
+"""Whether the account can write."""
+
 POSTGRESQL_IDENTITY = "SELECT quote_ident(current_user), quote_ident(current_schema)"
+"""The role and the schema, for the grant that it prints."""
+
 POSTGRESQL_WRITES = """
 SELECT DISTINCT privilege FROM pg_catalog.pg_class c,
        unnest(ARRAY['INSERT', 'UPDATE', 'DELETE', 'TRUNCATE']) privilege
 WHERE c.relkind IN ('r', 'p') AND c.relnamespace <> 'pg_catalog'::regnamespace
   AND pg_table_is_visible(c.oid) AND has_table_privilege(c.oid, privilege)
 """
+"""Whether the role can write."""
 
 
 def select_grant(snapshot: Snapshot) -> str:

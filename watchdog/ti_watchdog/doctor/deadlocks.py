@@ -13,6 +13,8 @@ from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.metadb.mysql_server import ENABLE_PERFORMANCE_SCHEMA, grant, has_performance_schema
 
 PROBE = "SELECT 1 FROM performance_schema.{table} WHERE 1 = 0"
+"""Whether a table of `performance_schema` may be read."""
+
 BLOCKER_TABLES = ("data_lock_waits", "threads", "events_statements_current")
 
 

@@ -23,6 +23,7 @@ WHERE last_seen > :since AND (
     OR digest_text IS NULL
 )
 """
+"""Every sixth poll, and at least every 30 s: which trigger clean-ups Airflow has sent."""
 
 LOOK_BACK = timedelta(days=1)
 LATELY_SECONDS = 300

@@ -31,6 +31,11 @@ SESSIONS: dict[str, type[Session]] = {
     "sqlite": SQLiteSession,
 }
 REVISION = "SELECT MAX(version_num) FROM alembic_version"
+"""In each transaction that reads Airflow's tables: whether a migration has changed them."""
+
+TABLE_PROBE = "SELECT 1 FROM {table} WHERE 1 = 0"
+"""When `task_instance` or `dag_run` is not listed: whether it is absent, or only hidden."""
+
 # Grants change what is visible without changing the revision.
 SCHEMA_LIFETIME_SECONDS = 300
 
@@ -143,7 +148,7 @@ class MetadataDatabase:
             if not schema.has(table):
                 # A table that we may not read is hidden; asking for it tells the two apart.
                 try:
-                    snapshot.rows(f"SELECT 1 FROM {table} WHERE 1 = 0")
+                    snapshot.rows(TABLE_PROBE.format(table=table))
                 except (UnpermittedError, UnreachableError):
                     raise
                 except DatabaseError:

@@ -1,9 +1,10 @@
 """Airflow's long-running components, from their heartbeats."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
-from ti_watchdog.incident import Json
+from ti_watchdog.evidence import LiveJob
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import as_utc
 
@@ -13,11 +14,16 @@ COMPONENTS = {
     "DagProcessorJob": "dag-processor",
 }
 
+MOST_JOBS_SHOWN = 20
+
 LIVE_JOBS = """
 SELECT id, job_type, hostname, latest_heartbeat FROM job {index}
 WHERE job_type IN :types AND latest_heartbeat > :since AND end_date IS NULL ORDER BY id
 """
+"""Each poll, and for a run that may have lost a row: the components that are alive."""
+
 FRESHEST_HEARTBEAT = "SELECT MAX(latest_heartbeat) FROM job WHERE job_type = :job_type"
+"""Each poll, for each kind of component: its latest heartbeat."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,13 +33,17 @@ class Job:
     hostname: str | None
     heartbeat_age: float
 
-    def to_json(self) -> Json:
-        return {
-            "id": self.id,
-            "component": self.component,
-            "hostname": self.hostname,
-            "heartbeat_age_seconds": round(self.heartbeat_age, 1),
+
+def as_evidence(jobs: Sequence[Job]) -> list[LiveJob]:
+    return [
+        {
+            "id": job.id,
+            "component": job.component,
+            "hostname": job.hostname,
+            "heartbeat_age_seconds": round(job.heartbeat_age, 1),
         }
+        for job in jobs[:MOST_JOBS_SHOWN]
+    ]
 
 
 def live_jobs(snapshot: Snapshot, heartbeat_limit: timedelta) -> list[Job]:

@@ -5,7 +5,11 @@ from typing import NamedTuple
 from ti_watchdog.metadb.snapshot import Snapshot
 
 IDENTITY = "SELECT CURRENT_USER(), DATABASE()"
+"""Before the digests are read, and for `doctor`: the account and the database."""
+
 PERFORMANCE_SCHEMA = "SELECT @@performance_schema"
+"""Before the digests are read, and for `doctor`: whether the server keeps any."""
+
 ENABLE_PERFORMANCE_SCHEMA = "Set performance_schema = ON in the server's option file."
 
 

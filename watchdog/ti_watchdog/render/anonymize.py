@@ -1,41 +1,23 @@
-"""Replaces the names in incidents, so that they can be shared outside the company."""
+"""Replaces the names in incidents, so that they can be shared outside the company.
+
+Which fields hold names is marked in each kind's evidence.
+"""
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from ti_watchdog.deadlocks.sql.masking import STATES
-from ti_watchdog.incident import Incident, Json
+from ti_watchdog.evidence import DAG, RUN, TASK, Dropped, Mark, Name, Text
+from ti_watchdog.incident import Incident
+from ti_watchdog.render.kinds import view_class
+from ti_watchdog.render.marks import marks_by_field
+from ti_watchdog.vanished.evidence import RunGraph
 
-# The kind of name under each key, alone or in a list.
-NAMES = {
-    "dag_id": "dag",
-    "run_id": "run",
-    "task_id": "task",
-    "downstream": "task",
-    "ran_without_upstream": "task",
-    "stranded": "task",
-    "reruns": "task",
-    "host": "host",
-    "hostname": "host",
-    "user": "user",
-    "by": "user",
-    "schema": "schema",
-    "queue": "queue",
-    "team": "team",
-    "classpath": "class",
-}
-# A person's words, and commands, which quote names in more ways than can be found again.
-DROPPED: Json = {"note": None, "steps": []}
-# Our own sentences, which hold no name.
-CONSTANT = frozenset({"advice", "description", "airflow_release"})
-# Names that Airflow made, and that say nothing about their owner.
-_GENERIC = {
-    "run": re.compile(r"(?:scheduled|manual|backfill|(?:asset|dataset)_triggered)__[\dT:.+-]+…?"),
-    "class": re.compile(r"airflow\.(?:providers|triggers)\.[\w.]+"),
-}
 # dag_id = 'etl'
 _LITERAL = re.compile(r"""(?:\b(dag|run|task)_id`? ?= ?)?(['"])(.*?)\2""")
+_IN_COLUMN = {"dag": DAG, "run": RUN, "task": TASK, None: Name("name")}
 _HARMLESS_LITERAL = re.compile(r"__fail__|[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 
 
@@ -46,58 +28,69 @@ class Anonymizer:
         self._aliases: dict[tuple[str, str], str] = {}
         self._issued: Counter[str] = Counter()
 
-    def incident(self, incident: Incident, graph: Json | None = None) -> Incident:
+    def incident(self, incident: Incident, graph: RunGraph | None = None) -> Incident:
         """`graph` adds the run's other tasks to the names that sentences are searched for."""
+        marks = marks_by_field(Incident, view_class(incident.kind).evidence_type)
         names: dict[str, str] = {}
-        document = self._replace_fields(incident.to_json(), "", names)
-        for task in (graph or {}).get("tasks", ()):
-            names.setdefault(task["task_id"], self._alias("task", task["task_id"]))
-        return Incident.from_json(self._replace_in_text(document, "", names))
+        document = self._replace_fields(incident.to_json(), None, marks, names)
+        for task in graph["tasks"] if graph else ():
+            names.setdefault(task["task_id"], self._alias(TASK, task["task_id"]))
+        return Incident.from_json(self._replace_in_text(document, None, marks, names))
 
-    def graph(self, graph: Json | None) -> Json | None:
-        replaced: Json | None = self._replace_fields(graph, "", {})
+    def graph(self, graph: RunGraph | None) -> RunGraph | None:
+        replaced: RunGraph | None = self._replace_fields(graph, None, marks_by_field(RunGraph), {})
         return replaced
 
-    def _alias(self, kind: str, name: str) -> str:
-        if kind in _GENERIC and _GENERIC[kind].fullmatch(name):
+    def _alias(self, kind: Name, name: str) -> str:
+        if kind.unless and kind.unless.fullmatch(name):
             return name
-        if (kind, name) not in self._aliases:
-            self._issued[kind] += 1
-            self._aliases[kind, name] = f"{kind}_{self._issued[kind]}"
-        return self._aliases[kind, name]
+        if (kind.of, name) not in self._aliases:
+            self._issued[kind.of] += 1
+            self._aliases[kind.of, name] = f"{kind.of}_{self._issued[kind.of]}"
+        return self._aliases[kind.of, name]
 
-    def _replace_fields(self, value: Any, key: str, names: dict[str, str]) -> Any:
-        if key in DROPPED:
-            return DROPPED[key]
+    def _replace_fields(
+        self, value: Any, mark: Mark | None, marks: Mapping[str, Mark], names: dict[str, str]
+    ) -> Any:
+        if isinstance(mark, Dropped):
+            return mark.empty
         if isinstance(value, dict):
-            return {name: self._replace_fields(each, name, names) for name, each in value.items()}
+            return {
+                field: self._replace_fields(each, marks.get(field), marks, names)
+                for field, each in value.items()
+            }
         if isinstance(value, list):
-            return [self._replace_fields(each, key, names) for each in value]
-        if key in NAMES and isinstance(value, str) and value:
-            name = value.partition("[")[0] if key == "reruns" else value  # load[3]
-            alias = self._alias(NAMES[key], name)
+            return [self._replace_fields(each, mark, marks, names) for each in value]
+        if isinstance(mark, Name) and isinstance(value, str) and value:
+            name = value.partition("[")[0] if mark.may_have_index else value
+            alias = self._alias(mark, name)
             names.setdefault(name, alias)
             return alias + value[len(name) :]
         return value
 
-    def _replace_in_text(self, value: Any, key: str, names: dict[str, str]) -> Any:
-        if key in CONSTANT or key in NAMES:
+    def _replace_in_text(
+        self, value: Any, mark: Mark | None, marks: Mapping[str, Mark], names: dict[str, str]
+    ) -> Any:
+        if mark is Text.PLAIN or isinstance(mark, Name):
             return value
         if isinstance(value, dict):
-            return {name: self._replace_in_text(each, name, names) for name, each in value.items()}
+            return {
+                field: self._replace_in_text(each, marks.get(field), marks, names)
+                for field, each in value.items()
+            }
         if isinstance(value, list):
-            return [self._replace_in_text(each, key, names) for each in value]
-        # Terms and times are single words, and stay even if a task is named `success`.
+            return [self._replace_in_text(each, mark, marks, names) for each in value]
+        # A single word is a term or a table, and stays even if a task has that name too.
         if not isinstance(value, str) or " " not in value:
             return value
-        return self._statement(value, names) if key == "statement" else _sentence(value, names)
+        return self._statement(value, names) if mark is Text.SQL else _sentence(value, names)
 
     def _statement(self, statement: str, names: dict[str, str]) -> str:
         def replace(match: re.Match[str]) -> str:
             kind, quote, literal = match.groups()
             if not kind and (literal in STATES or _HARMLESS_LITERAL.fullmatch(literal)):
                 return match[0]
-            alias = (not kind and names.get(literal)) or self._alias(kind or "name", literal)
+            alias = (not kind and names.get(literal)) or self._alias(_IN_COLUMN[kind], literal)
             return f"{statement[match.start() : match.start(2)]}{quote}{alias}{quote}"
 
         replaced = _LITERAL.sub(replace, statement)

@@ -6,11 +6,13 @@ import shlex
 from functools import cache
 from importlib.resources import files
 
-from jinja2 import ChoiceLoader, Environment, PackageLoader
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from ti_watchdog import __version__
-from ti_watchdog.render import story, task_graph, wording
+from ti_watchdog import __version__, words
+from ti_watchdog.deadlocks import view as deadlock_view
+from ti_watchdog.render import task_graph
+from ti_watchdog.render.kinds import TITLES, view_of
 from ti_watchdog.render.links import airflow_links
 from ti_watchdog.render.terminal import printable
 
@@ -37,6 +39,7 @@ def templates(*packages: str) -> Environment:
         loader=ChoiceLoader([PackageLoader(each) for each in (*packages, "ti_watchdog.render")]),
         autoescape=True,
         auto_reload=False,
+        undefined=StrictUndefined,  # A mistyped field must not pass for an empty one.
         trim_blocks=True,
         lstrip_blocks=True,
         finalize=_visible,
@@ -46,8 +49,10 @@ def templates(*packages: str) -> Environment:
         script=Markup(SCRIPT),
         content_policy=CONTENT_POLICY,
         version=__version__,
-        story=story,
-        wording=wording,
+        words=words,
+        locks=deadlock_view,
+        view_of=view_of,
+        TITLES=TITLES,
         task_graph=task_graph,
         airflow_links=airflow_links,
     )

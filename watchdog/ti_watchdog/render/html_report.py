@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TextIO
 
-from ti_watchdog.incident import Incident, Json
-from ti_watchdog.render import wording
+from ti_watchdog.incident import Incident
 from ti_watchdog.render.html import templates
+from ti_watchdog.render.kinds import row_of
 from ti_watchdog.render.totals import Totals
 from ti_watchdog.timestamps import utc_now
+from ti_watchdog.vanished.evidence import RunGraph
 
 # Every incident gets a row. More than these in full would make a file that no browser opens.
 DETAILED = 200
@@ -17,7 +18,7 @@ def write_html(
     incidents: Iterable[Incident],
     out: TextIO,
     *,
-    graph_of: Callable[[str], Json | None] = lambda group: None,
+    graph_of: Callable[[str], RunGraph | None] = lambda group: None,
     title: str = "Incident report",
     notes: Sequence[str] = (),
     ui_url: str | None = None,
@@ -27,12 +28,13 @@ def write_html(
     rows = []
     for incident in incidents:
         totals.add(incident)
-        rows.append(wording.row(incident))
+        rows.append(row_of(incident))
     examples = totals.examples
     out.writelines(
         templates()
         .get_template("report.html")
         .generate(
+            root=None,
             title=title,
             notes=notes,
             now=utc_now(),

@@ -3,16 +3,18 @@
 import re
 from urllib.parse import quote, urlencode
 
-from ti_watchdog.incident import Incident, Kind
+from ti_watchdog.incident import Incident
+from ti_watchdog.render.kinds import view_of
 
 
 def airflow_links(
     incident: Incident, ui_url: str | None, release: str | None = None
 ) -> list[tuple[str, str]]:
-    """Labels and addresses. A lost row has no page of its own there, so it gets none."""
+    """Labels and addresses."""
     if not ui_url or not incident.dag_id:
         return []
-    release = release or (incident.evidence.get("recovery") or {}).get("airflow_release")
+    view = view_of(incident)
+    release = release or view.airflow_release()
     is_airflow_2 = re.match(r"\D*2\.", release or "") is not None
     dag = f"{ui_url}/dags/{quote(incident.dag_id, safe='')}"
     links = [("DAG", dag)]
@@ -23,7 +25,7 @@ def airflow_links(
     else:
         run = f"{dag}/runs/{quote(incident.run_id, safe='')}"
     links.append(("Run", run))
-    if incident.task_id and incident.kind is not Kind.VANISHED:
+    if incident.task_id and view.has_task_page:
         name, index = quote(incident.task_id, safe=""), incident.map_index
         task = f"{run}&task_id={name}" if is_airflow_2 else f"{run}/tasks/{name}"
         if index is not None and index >= 0:

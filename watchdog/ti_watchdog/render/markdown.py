@@ -6,10 +6,11 @@ from typing import TextIO
 
 from ti_watchdog import __version__
 from ti_watchdog.incident import Incident
-from ti_watchdog.render import wording
-from ti_watchdog.render.sections import Section, sections
+from ti_watchdog.render.kinds import TITLES
+from ti_watchdog.render.sections import sections
 from ti_watchdog.render.terminal import printable
 from ti_watchdog.render.totals import Totals
+from ti_watchdog.view import Section
 
 # GitHub takes 65,536 characters in an issue.
 DETAILED = 12
@@ -41,7 +42,7 @@ def _report(totals: Totals) -> Iterator[str]:
     if len(totals.examples) < totals.count:
         yield from ("", f"{len(totals.examples)} of the {totals.count:,} follow in full.")
     for incident in totals.examples:
-        yield from ("", f"## {wording.KINDS[incident.kind]} `{incident.id}`", "")
+        yield from ("", f"## {TITLES[incident.kind]} `{incident.id}`", "")
         yield f"{_text(incident.summary)} ({incident.status}, {incident.confidence})"
         for section in sections(incident):
             yield from _section(section)

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
+from ti_watchdog import words
 from ti_watchdog.incident import Confidence, Incident
-from ti_watchdog.render import wording
+from ti_watchdog.render.kinds import TITLES, view_of
 from ti_watchdog.render.sections import sections
 from ti_watchdog.render.terminal import aligned, printable
 
@@ -25,17 +26,17 @@ def _row(incident: Incident) -> tuple[str, ...]:
     doubt = " (suspected)" if incident.confidence is Confidence.SUSPECTED else ""
     return (
         incident.id,
-        wording.moment(incident.opened_at or incident.detected_at),
+        words.moment(incident.opened_at or incident.detected_at),
         incident.kind.partition("_")[0],
         incident.status + doubt,
-        wording.subject(incident),
+        view_of(incident).subject(),
         incident.run_id or "-",
         incident.outcome or incident.cause or incident.group or "-",
     )
 
 
 def _lines(incident: Incident) -> Iterator[str]:
-    yield f"{wording.KINDS[incident.kind]} {incident.id} ({incident.status}, {incident.confidence})"
+    yield f"{TITLES[incident.kind]} {incident.id} ({incident.status}, {incident.confidence})"
     yield incident.summary
     for section in sections(incident):
         yield ""

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
-from ti_watchdog.incident import Json
-from ti_watchdog.render import wording
+from ti_watchdog import words
+from ti_watchdog.vanished.evidence import GraphTask, RunGraph
 
 MAX_COLUMNS = 6
 MAX_ROWS = 7
@@ -59,12 +59,12 @@ class Picture:
     legend: list[tuple[str, str, int]]
 
 
-def draw(graph: Json | None, focus: str | None) -> Picture | None:
-    tasks: dict[str, Json] = {task["task_id"]: task for task in (graph or {}).get("tasks", ())}
+def draw(graph: RunGraph | None, focus: str | None) -> Picture | None:
+    tasks = {task["task_id"]: task for task in graph["tasks"]} if graph else {}
     if focus is None or focus not in tasks:
         return None
     children = {
-        name: [child for child in task.get("downstream", ()) if child in tasks]
+        name: [child for child in task["downstream"] if child in tasks]
         for name, task in tasks.items()
     }
     parents: dict[str, list[str]] = {name: [] for name in tasks}
@@ -159,16 +159,20 @@ def _around(
     return [*upstream[::-1], [focus], *spread(children, MAX_COLUMNS - 1 - len(upstream))]
 
 
-def _tone(task: Json) -> str:
-    marks = {"lost": "lost", "past": "ran_without_upstream", "stranded": "stranded"}
-    tones = [tone for tone, key in marks.items() if task.get(key)]
-    tones += (_TONE_OF_STATE.get(state, "active") for state in task.get("states") or ("none",))
+def _tone(task: GraphTask) -> str:
+    marks = {
+        "lost": task["lost"],
+        "past": task["ran_without_upstream"],
+        "stranded": task["stranded"],
+    }
+    tones = [tone for tone, is_marked in marks.items() if is_marked]
+    tones += (_TONE_OF_STATE.get(state, "active") for state in task["states"] or ("none",))
     return min(tones, key=TONES.index)
 
 
-def _caption(task: Json) -> str:
-    states: dict[str, int] = task.get("states") or {}
-    lost, rows = task.get("lost") or [], sum(states.values())
+def _caption(task: GraphTask) -> str:
+    states, lost = task["states"], task["lost"]
+    rows = sum(states.values())
     if lost and lost != [-1]:
         which = f"index {lost[0]}" if len(lost) == 1 else f"{len(lost):,}"
         return f"{which} of {rows + len(lost):,} lost"
@@ -177,8 +181,8 @@ def _caption(task: Json) -> str:
     if (tone := _tone(task)) in ("past", "stranded"):
         return TONE_NAMES[tone]
     if rows > 1:
-        return wording.state_counts(states)
-    return wording.state(next(iter(states), "no row"))
+        return words.state_counts(states)
+    return words.state(next(iter(states), "no row"))
 
 
 def _middle(values: Iterable[int]) -> float:

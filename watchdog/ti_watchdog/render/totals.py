@@ -4,8 +4,9 @@ import heapq
 from collections import Counter
 from datetime import datetime
 
+from ti_watchdog import words
 from ti_watchdog.incident import Incident, Kind
-from ti_watchdog.render import wording
+from ti_watchdog.render.kinds import TITLES, view_of
 
 
 class Totals:
@@ -22,8 +23,8 @@ class Totals:
     def add(self, incident: Incident) -> None:
         self.count += 1
         self._of_kind[incident.kind] += 1
-        dag = "" if incident.kind is Kind.DEADLOCK else incident.dag_id or ""
-        self._rows[wording.KINDS[incident.kind], dag, wording.verdict(incident)] += 1
+        view = view_of(incident)
+        self._rows[view.title, view.dag_in_totals(), view.verdict()] += 1
         times = (*self._span, incident.detected_at)
         self._span = min(times), max(times)
         # Groups take turns, and kinds do, so that a storm or a mass loss crowds nothing out.
@@ -46,11 +47,11 @@ class Totals:
 
     def describe(self) -> str:
         parts = [
-            wording.counted(self._of_kind[kind], name.lower())
-            for kind, name in wording.KINDS.items()
+            words.counted(self._of_kind[kind], name.lower())
+            for kind, name in TITLES.items()
             if self._of_kind[kind]
         ]
         return " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:]))) or "no incident"
 
     def period(self) -> str:
-        return " to ".join(map(wording.moment, self._span)) + " UTC"
+        return " to ".join(map(words.moment, self._span)) + " UTC"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import datetime
 from enum import StrEnum
 
-from ti_watchdog.incident import Confidence, Incident, Kind, Status
+from ti_watchdog.incident import Confidence, Incident, Status
 from ti_watchdog.timestamps import iso
 
 
@@ -36,8 +36,8 @@ def advance(
             opened_at=now,
             acknowledgement=None,
         )
-    elif stored.kind is Kind.DEADLOCK:
-        return None  # An event: a second sighting changes nothing.
+    elif stored.kind.is_event:
+        return None  # A second sighting changes nothing.
     else:
         incident = _carry_over(stored, reported)
         if incident == stored:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ti_watchdog.checks import Findings, Labels
-from ti_watchdog.incident import Confidence, Incident, Json, Kind, Status
+from ti_watchdog.incident import Confidence, Incident, Kind, Status
 from ti_watchdog.store import lifecycle
 from ti_watchdog.store.file import StateFile
 from ti_watchdog.store.lifecycle import ChangeType
@@ -134,7 +134,8 @@ class Store:
             series.setdefault(metric, {})[tuple(json.loads(labels))] = value
         return series
 
-    def graph(self, group: str) -> Json | None:
+    def graph(self, group: str) -> Any:
+        """The task graph that was stored with a group's incidents, or None."""
         rows = self.file.query("SELECT body FROM graphs WHERE group_key = ?", (group,))
         return json.loads(rows[0][0]) if rows else None
 

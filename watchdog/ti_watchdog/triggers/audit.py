@@ -1,27 +1,52 @@
 """The triggers that are orphaned now, judged from one look."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 
 from ti_watchdog.checks import batched
 from ti_watchdog.config.settings import Settings
-from ti_watchdog.incident import Incident
+from ti_watchdog.errors import DatabaseError
+from ti_watchdog.incident import Confidence, Incident
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.triggers.check import survey_orphans
-from ti_watchdog.triggers.incidents import grace_of, orphan_incident, read_dossiers
-from ti_watchdog.triggers.terms import WaitReason
+from ti_watchdog.triggers.detector import worth_reporting
+from ti_watchdog.triggers.incidents import grace_of, orphan_incident, with_details
 
 
 def audit_triggers(database: MetadataDatabase, settings: Settings) -> Iterator[Incident]:
     with database.snapshot() as snapshot:
         found, orphans = survey_orphans(snapshot, settings)
-    for batch in batched(
-        each for each in orphans if each.wait_reason is not WaitReason.AT_CAPACITY
-    ):
+    for batch in batched(worth_reporting(orphans)):
         with database.snapshot() as snapshot:
-            dossiers = read_dossiers(snapshot, batch)
-        for dossier in dossiers:
-            since = dossier.since(settings.triggers.heartbeat_limit)
+            detailed = with_details(snapshot, batch)
+        for each in detailed:
+            since = each.since(settings.triggers.heartbeat_limit)
             has_lasted = bool(
-                since and found.now - since >= grace_of(dossier.orphan, settings.triggers)
+                since and found.now - since >= grace_of(each.orphan, settings.triggers)
             )
-            yield orphan_incident(dossier, found, settings.triggers, found.now, has_lasted)
+            yield orphan_incident(each, found, settings.triggers, found.now, has_lasted)
+
+
+class OrphanAudit:
+    """The orphans of an audit, with the totals that it adds up on the way."""
+
+    def __init__(self) -> None:
+        self.found: Counter[tuple[str, Confidence]] = Counter()
+        """By cause and confidence."""
+        self.error: DatabaseError | None = None
+        """Kept for the end, so that the lost rows are still reported whole."""
+
+    @property
+    def confirmed(self) -> int:
+        return sum(count for key, count in self.found.items() if key[-1] is Confidence.CONFIRMED)
+
+    def incidents(
+        self, database: MetadataDatabase, settings: Settings, is_wanted: Callable[[str], bool]
+    ) -> Iterator[Incident]:
+        try:
+            for incident in audit_triggers(database, settings):
+                if is_wanted(incident.dag_id or ""):
+                    self.found[incident.cause or "", incident.confidence] += 1
+                    yield incident
+        except DatabaseError as error:
+            self.error = error

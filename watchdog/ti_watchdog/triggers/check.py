@@ -8,20 +8,20 @@ from datetime import datetime
 
 from ti_watchdog.checks import Findings, StoredState, batched
 from ti_watchdog.config.settings import Settings
-from ti_watchdog.incident import Confidence, Kind, Status
+from ti_watchdog.incident import Confidence, Incident, Kind, Status
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.metadb.jobs import freshest_heartbeat_ages
 from ti_watchdog.metadb.release import identify_release
 from ti_watchdog.metadb.snapshot import Snapshot
-from ti_watchdog.triggers.detector import Identity, Orphan, find_orphans
-from ti_watchdog.triggers.incidents import grace_of, orphan_id, orphan_incident, read_dossiers
+from ti_watchdog.triggers.detector import Identity, Orphan, find_orphans, worth_reporting
+from ti_watchdog.triggers.incidents import grace_of, orphan_id, orphan_incident, with_details
 from ti_watchdog.triggers.metrics import DEFERRED, HEARTBEAT_AGE, OLDEST_DEFERRAL, UNASSIGNED
-from ti_watchdog.triggers.queries import Survey, survey
-from ti_watchdog.triggers.terms import WaitReason
+from ti_watchdog.triggers.model import Survey
+from ti_watchdog.triggers.queries import survey
+from ti_watchdog.triggers.terms import CLEARED, WaitReason
 
 # While we could not see, Airflow often could not act, so such a gap counts as this many polls.
 LONGEST_GAP_IN_POLLS = 3
-CLEARED = "cleared"
 
 
 @dataclass(slots=True)
@@ -55,7 +55,7 @@ class TriggerCheck:
             found, orphans = survey_orphans(snapshot, self._settings)
             readings = _readings(snapshot, found, orphans)
         yield readings
-        orphans = [each for each in orphans if each.wait_reason is not WaitReason.AT_CAPACITY]
+        orphans = worth_reporting(orphans)
         self._note(orphans, found.now)
         present = {sighting.incident_id for sighting in self._sightings.values()}
         for ids in batched(sorted(reported.keys() - present)):
@@ -65,15 +65,15 @@ class TriggerCheck:
                 del reported[incident_id]
         for batch in batched(each for each in orphans if self._is_due(each, reported)):
             with self._database.snapshot() as snapshot:
-                dossiers = read_dossiers(snapshot, batch)
-            incidents = [
+                detailed = with_details(snapshot, batch)
+            incidents: list[Incident] = [
                 orphan_incident(
                     each,
                     found,
                     self._settings.triggers,
                     self._sightings[each.orphan.identity].first_at,
                 )
-                for each in dossiers
+                for each in detailed
             ]
             yield Findings(incidents)
             reported |= {incident.id: incident.confidence for incident in incidents}

@@ -1,10 +1,10 @@
 """Which triggers and trigger ids are out of order right now. Most such states soon pass."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ti_watchdog.triggers.queries import Survey, TaskRow, Trigger
+from ti_watchdog.triggers.model import Survey, TaskRow, Trigger
 from ti_watchdog.triggers.terms import OrphanCause, WaitReason
 
 Identity = tuple[str | int | None, ...]
@@ -18,8 +18,11 @@ class Orphan(NamedTuple):
 
     @property
     def identity(self) -> Identity:
-        """What happened: the run, the task instance and the trigger."""
-        return self.cause.value, self.trigger_id, *(self.row[:6] if self.row else ())
+        """What happened. The incident's id is made of it, so it can never change."""
+        if (row := self.row) is None:
+            return self.cause.value, self.trigger_id
+        task = row.run, row.dag_id, row.run_id, row.task_id, row.map_index, row.iteration
+        return self.cause.value, self.trigger_id, *task
 
 
 def find_orphans(survey: Survey, capacity: int, sweeps_null_states: bool) -> Iterator[Orphan]:
@@ -34,6 +37,11 @@ def find_orphans(survey: Survey, capacity: int, sweeps_null_states: bool) -> Ite
             yield Orphan(OrphanCause.UNREFERENCED_TRIGGER, trigger_id)
         elif trigger.owner not in live and trigger_id in survey.awaited:
             yield Orphan(OrphanCause.UNOWNED_TRIGGER, trigger_id, None, lanes.wait_reason(trigger))
+
+
+def worth_reporting(orphans: Iterable[Orphan]) -> list[Orphan]:
+    """A trigger that waits for a full triggerer is only counted."""
+    return [each for each in orphans if each.wait_reason is not WaitReason.AT_CAPACITY]
 
 
 def _causes(survey: Survey, row: TaskRow, sweeps_null_states: bool) -> Iterator[OrphanCause]:

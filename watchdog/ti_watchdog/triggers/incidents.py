@@ -6,19 +6,16 @@ from datetime import datetime, timedelta
 
 from ti_watchdog.config.detection import TriggerSettings
 from ti_watchdog.incident import Confidence, Incident, Kind, incident_id
+from ti_watchdog.metadb.jobs import as_evidence
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import iso, utc_now
 from ti_watchdog.triggers.detector import Orphan
-from ti_watchdog.triggers.queries import (
-    Survey,
-    TaskRow,
-    TriggerDetails,
-    rows_holding,
-    trigger_details,
-)
+from ti_watchdog.triggers.evidence import OrphanEvidence, TriggerFacts
+from ti_watchdog.triggers.model import Survey, TaskRow, TriggerDetails
+from ti_watchdog.triggers.queries import rows_holding, trigger_details
 from ti_watchdog.triggers.terms import OrphanCause
+from ti_watchdog.words import sentence, task_name
 
-MOST_JOBS_SHOWN = 20
 SUMMARIES = {
     OrphanCause.DANGLING_TRIGGER_ID: "{Task} refers to trigger {id}, which does not exist.",
     OrphanCause.DEFERRED_WITHOUT_TRIGGER: "{Task} is deferred, but has no trigger to wake it.",
@@ -30,7 +27,7 @@ SUMMARIES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Dossier:
+class DetailedOrphan:
     orphan: Orphan
     row: TaskRow | None
     details: TriggerDetails | None
@@ -57,29 +54,29 @@ def grace_of(orphan: Orphan, settings: TriggerSettings) -> timedelta:
     return grace
 
 
-def read_dossiers(snapshot: Snapshot, orphans: Sequence[Orphan]) -> list[Dossier]:
+def with_details(snapshot: Snapshot, orphans: Sequence[Orphan]) -> list[DetailedOrphan]:
     ids = {orphan.trigger_id for orphan in orphans if orphan.trigger_id}
     details = trigger_details(snapshot, ids) if ids else {}
     holders = rows_holding(snapshot, ids) if ids else {}
     return [
-        Dossier(each, each.row or holders.get(each.trigger_id), details.get(each.trigger_id or 0))
+        DetailedOrphan(
+            each, each.row or holders.get(each.trigger_id), details.get(each.trigger_id or 0)
+        )
         for each in orphans
     ]
 
 
 def orphan_incident(
-    dossier: Dossier,
+    detailed: DetailedOrphan,
     survey: Survey,
     settings: TriggerSettings,
     first_seen_at: datetime,
     has_outlasted_grace: bool = True,
-) -> Incident:
-    orphan, row, details = dossier.orphan, dossier.row, dossier.details
-    trigger = survey.triggers.get(orphan.trigger_id or 0)
+) -> Incident[OrphanEvidence]:
+    orphan, row = detailed.orphan, detailed.row
     task = "what waits on it"
     if row:
-        index = f"[{row.map_index}]" if row.map_index >= 0 else ""
-        task = f"task {row.task_id}{index} in run {row.run_id} of {row.dag_id}"
+        task = f"task {task_name(row.task_id, row.map_index)} in run {row.run_id} of {row.dag_id}"
     is_confirmed = has_outlasted_grace and orphan.wait_reason is None
     return Incident(
         id=orphan_id(orphan),
@@ -87,7 +84,7 @@ def orphan_incident(
         confidence=Confidence.CONFIRMED if is_confirmed else Confidence.SUSPECTED,
         detected_at=utc_now(),
         summary=SUMMARIES[orphan.cause].format(
-            id=orphan.trigger_id, task=task, Task=f"T{task[1:]}"
+            id=orphan.trigger_id, task=task, Task=sentence(task)
         ),
         dag_id=row.dag_id if row else None,
         run_id=row.run_id if row else None,
@@ -97,20 +94,26 @@ def orphan_incident(
         group=orphan.cause.value,
         evidence={
             "trigger_id": orphan.trigger_id,
-            "trigger": trigger
-            and {
-                "id": orphan.trigger_id,
-                "classpath": details and details.classpath,
-                "created_at": details and iso(details.created_at),
-                "triggerer_id": trigger.owner or None,
-                "queue": trigger.queue or None,
-                "team_name": trigger.team or None,
-            },
+            "trigger": _trigger_facts(detailed, survey),
             "task_instance": row
             and {"state": row.state, "trigger_timeout": iso(row.trigger_timeout)},
             "first_seen_at": iso(first_seen_at),
             "grace_seconds": grace_of(orphan, settings).total_seconds(),
-            "reason": orphan.wait_reason and orphan.wait_reason.value,
-            "jobs": [job.to_json() for job in survey.jobs[:MOST_JOBS_SHOWN]],
+            "reason": orphan.wait_reason.value if orphan.wait_reason else None,
+            "jobs": as_evidence(survey.jobs),
         },
     )
+
+
+def _trigger_facts(detailed: DetailedOrphan, survey: Survey) -> TriggerFacts | None:
+    trigger_id, details = detailed.orphan.trigger_id or 0, detailed.details
+    if (trigger := survey.triggers.get(trigger_id)) is None:
+        return None
+    return {
+        "id": trigger_id,
+        "classpath": details and details.classpath,
+        "created_at": details and iso(details.created_at),
+        "triggerer_id": trigger.owner or None,
+        "queue": trigger.queue or None,
+        "team_name": trigger.team or None,
+    }

@@ -1,29 +1,36 @@
 """Triggers, and the rows that refer to them. `kwargs` is never read."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
-from datetime import datetime, timedelta
-from typing import NamedTuple
+from datetime import timedelta
 
 from ti_watchdog.errors import UnpermittedError
-from ti_watchdog.metadb.jobs import Job, live_jobs
+from ti_watchdog.metadb.jobs import live_jobs
 from ti_watchdog.metadb.packed import FIELD, pack, read_packed, records, text_or_empty, whole
 from ti_watchdog.metadb.schema import Schema
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import as_utc
+from ti_watchdog.triggers.model import Survey, TaskRow, Trigger, TriggerDetails
 
 TRIGGERS = 'SELECT COUNT(*), {packed} FROM "trigger"'
+"""Each poll: every trigger's id and owner."""
+
 DEFERRALS = """
 SELECT COUNT(*), {packed}, MIN(ti.trigger_timeout),
        MIN(CASE WHEN ti.trigger_id IS NULL THEN ti.updated_at END)
 FROM task_instance ti {index} WHERE ti.state = 'deferred' AND {live}
 """
+"""Each poll: the trigger id of every deferred row, and the first time-out."""
+
 HOLDERS = "SELECT COUNT(*) FROM task_instance {index} WHERE trigger_id IS NOT NULL"
+"""Each poll: how many rows hold a trigger id."""
+
 ROWS = """
 SELECT COUNT(*), {packed} FROM task_instance ti {index} {regions}
 {join} dag_run dr ON dr.dag_id = ti.dag_id AND dr.run_id = ti.run_id
 WHERE {condition} AND {live}
 """
+"""When those numbers do not add up, or an orphan is reported: the rows in question."""
+
 NOT_DEFERRED = "ti.trigger_id IS NOT NULL AND (ti.state IS NULL OR ti.state <> 'deferred')"
 TROUBLED = """
 ti.state = 'deferred' AND (ti.trigger_timeout < :now
@@ -31,53 +38,16 @@ ti.state = 'deferred' AND (ti.trigger_timeout < :now
 """
 HOLDING = "ti.trigger_id IN :ids"
 OTHER_HOLDERS = 'SELECT DISTINCT trigger_id FROM "{table}" WHERE trigger_id IS NOT NULL'
+"""Each poll, for each other table that refers to triggers: the ids that it holds."""
+
 CREATED = 'SELECT created_date FROM "trigger" WHERE id = :id'
+"""Each poll while a task is deferred: the age of the oldest deferral."""
+
 DETAILS = """
 SELECT t.id, t.classpath, t.created_date, j.latest_heartbeat, j.end_date
 FROM "trigger" t LEFT JOIN job j ON j.id = t.triggerer_id WHERE t.id IN :ids
 """
-
-
-class Trigger(NamedTuple):
-    owner: int
-    """The triggerer's job id, or 0."""
-    queue: str
-    team: str
-
-
-class TaskRow(NamedTuple):
-    run: int
-    dag_id: str
-    run_id: str
-    task_id: str
-    map_index: int
-    iteration: int
-    state: str | None
-    trigger_id: int | None
-    trigger_timeout: datetime | None
-    updated_at: datetime | None
-
-
-class TriggerDetails(NamedTuple):
-    classpath: str
-    created_at: datetime
-    owner_heartbeat: datetime | None
-    owner_ended_at: datetime | None
-
-
-@dataclass(frozen=True, slots=True)
-class Survey:
-    """One snapshot's view of all triggers."""
-
-    now: datetime
-    triggers: dict[int, Trigger]
-    awaited: set[int]
-    """Ids that a deferred task, an asset watcher or a callback is waiting on."""
-    rows: list[TaskRow]
-    """Only those whose trigger id or time-out is out of order."""
-    jobs: list[Job]
-    deferred: int
-    oldest_deferral: datetime | None
+"""When an orphan is reported: its trigger's class, and its owner's last heartbeat."""
 
 
 def survey(snapshot: Snapshot, heartbeat_limit: timedelta) -> Survey:

@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+CLEARED = "cleared"
+
 
 class OrphanCause(StrEnum):
     DANGLING_TRIGGER_ID = "dangling_trigger_id"

@@ -1,4 +1,4 @@
-"""Runs in which the audit has found a loss, until the check that owns incidents has seen them."""
+"""Runs in which the audit has found a loss, until a poll has reported it."""
 
 import threading
 
@@ -20,6 +20,6 @@ class DamagedRunQueue:
         with self._lock:
             return set(sorted(self._runs)[-most:])
 
-    def settle(self, runs: set[int]) -> None:
+    def remove(self, runs: set[int]) -> None:
         with self._lock:
             self._runs -= runs

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ti_watchdog.metadb.packed import FIELD, RECORD, records
 from ti_watchdog.timestamps import as_utc
+from ti_watchdog.words import task_name
 
 NO_STATE = "none"
 UNMAPPED = -1
@@ -36,8 +37,8 @@ class Key(NamedTuple):
     """The pass of a loop, from 1. Always 0 before Airflow 3.4."""
 
     def __str__(self) -> str:
-        index = f"[{self.map_index}]" if self.map_index != UNMAPPED else ""
-        return self.task_id + index + (f" (pass {self.iteration})" if self.iteration else "")
+        iteration = f" (pass {self.iteration})" if self.iteration else ""
+        return task_name(self.task_id, self.map_index) + iteration
 
 
 class Row(NamedTuple):
@@ -68,14 +69,33 @@ Indexes = dict[tuple[str, int], set[int]]
 """The map indexes that have a row, by task and iteration."""
 
 
+class NewId(NamedTuple):
+    """A row in flight whose id changed between two polls, with its packed record at each."""
+
+    old_id: str
+    old_record: str
+    id: str
+    record: str
+
+
+RunName = tuple[str, str]
+"""The DAG id and the run id."""
+
+
 class RunRef(NamedTuple):
     id: int
     dag_id: str
     run_id: str
 
     @property
+    def name(self) -> RunName:
+        return self.dag_id, self.run_id
+
+    @property
     def group(self) -> str:
-        return "run:" + hashlib.sha256(json.dumps(self).encode()).hexdigest()[:20]
+        """Stored with its incidents, so what goes into it can never change."""
+        facts = json.dumps([self.id, self.dag_id, self.run_id])
+        return "run:" + hashlib.sha256(facts.encode()).hexdigest()[:20]
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 import json
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -59,6 +59,22 @@ class RunStructure:
     """The newest of these or, if there is none, the DAG as it is today."""
     unjudged: str | None = None
     """Why there are no versions."""
+
+
+def descendants(
+    tasks: Mapping[str, Task],
+    task_ids: Iterable[str],
+    through: Callable[[str], bool] = lambda task_id: True,
+) -> set[str]:
+    """The tasks downstream of `task_ids`, along paths on which every task passes `through`."""
+    reached: set[str] = set()
+    pending = [task_id for task_id in task_ids if task_id in tasks]
+    while pending:
+        for child in tasks[pending.pop()].downstream:
+            if child in tasks and child not in reached and through(child):
+                reached.add(child)
+                pending.append(child)
+    return reached
 
 
 def parse_structure(data: object, compressed: bytes | memoryview | None) -> Structure | None:

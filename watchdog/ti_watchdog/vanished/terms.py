@@ -24,6 +24,16 @@ class Outcome(StrEnum):
     RECREATED = "recreated"
 
 
+OUTCOME_WORDS = {
+    Outcome.RUN_ACTIVE: "the run is still active",
+    Outcome.SILENT_SUCCESS: "the run succeeded without it",
+    Outcome.FAILED_WITHOUT_FAILED_TASK: "the run failed with no failed task",
+    Outcome.FAILED: "the run failed",
+    Outcome.STRANDED: "the run can never end",
+    Outcome.RECREATED: "the row is back",
+}
+
+
 class Removal(StrEnum):
     """Why rows are rightly gone."""
 

@@ -8,10 +8,11 @@ from werkzeug.exceptions import NotFound
 
 from ti_watchdog.config.settings import AirflowSettings
 from ti_watchdog.deadlocks import capture
+from ti_watchdog.deadlocks.evidence import LockWait
 from ti_watchdog.deadlocks.sources import lock_waits
-from ti_watchdog.incident import Confidence, Json, Kind, Status
-from ti_watchdog.render import wording
+from ti_watchdog.incident import Confidence, Kind, Status
 from ti_watchdog.render.html import templates
+from ti_watchdog.render.kinds import row_of
 from ti_watchdog.status import StatusBoard
 from ti_watchdog.store import search
 from ti_watchdog.store.directory import StateDirectory
@@ -52,7 +53,7 @@ def pages(airflow: AirflowSettings, board: StatusBoard, state: StateDirectory) -
             lock_waits=_lock_waits(store, now),
             wanted=wanted,
             typed=dict(query),
-            rows=[wording.row(incident) for incident in page.incidents()],
+            rows=[row_of(incident) for incident in page.incidents()],
             total=search.count(store, wanted),
             query=urlencode(query),
             older=page.next_cursor and urlencode([*query, ("cursor", page.next_cursor)]),
@@ -96,6 +97,6 @@ def _counts(store: Store, now: datetime) -> dict[str, int]:
     }
 
 
-def _lock_waits(store: Store, now: datetime) -> list[Json]:
-    waits = store.saved(capture.CHECK, lock_waits.SAVED_WAITS) or []
+def _lock_waits(store: Store, now: datetime) -> list[LockWait]:
+    waits: list[LockWait] = store.saved(capture.CHECK, lock_waits.SAVED_WAITS) or []
     return [wait for wait in waits if now - as_utc(wait["seen_at"]) < LOCK_WAITS_SHOWN_FOR]

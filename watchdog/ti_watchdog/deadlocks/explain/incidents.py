@@ -3,15 +3,23 @@
 from collections.abc import Iterable
 from datetime import UTC, datetime, tzinfo
 from itertools import islice
+from typing import cast
 
+from ti_watchdog.deadlocks.evidence import (
+    Completeness,
+    DeadlockedParty,
+    DeadlockEvidence,
+    LockedRow,
+    LockFacts,
+)
 from ti_watchdog.deadlocks.explain import signatures
 from ti_watchdog.deadlocks.innodb.parser import RECORDS_WITH_FIELDS
-from ti_watchdog.deadlocks.innodb.records import Row, decode_record
+from ti_watchdog.deadlocks.innodb.records import decode_record
 from ti_watchdog.deadlocks.innodb.report import Lock, Report, Transaction
 from ti_watchdog.deadlocks.sql.attribution import UNKNOWN
 from ti_watchdog.deadlocks.sql.masking import CUT_MARK, mask_unknown_text
 from ti_watchdog.deadlocks.sql.statements import Statement, read_statement
-from ti_watchdog.incident import Confidence, Incident, Json, Kind, Status, incident_id
+from ti_watchdog.incident import Confidence, Incident, Kind, Status, incident_id
 from ti_watchdog.timestamps import iso
 
 LOCKS_SHOWN = 10
@@ -44,7 +52,7 @@ def explain(
     source: str,
     server_zone: tzinfo | None = None,
     is_airflow_2: bool | None = None,
-) -> Incident:
+) -> Incident[DeadlockEvidence]:
     """Without `server_zone`, a time that names no zone is taken as UTC, and marked."""
     statements = [read_statement(each.statement, is_airflow_2) for each in report.transactions]
     operations = [statement.operation for statement in statements]
@@ -87,11 +95,11 @@ def explain(
     )
 
 
-def _transaction(transaction: Transaction, statement: Statement, report: Report) -> Json:
+def _transaction(transaction: Transaction, statement: Statement, report: Report) -> DeadlockedParty:
     return {
         "trx_id": transaction.trx_id,
         "thread_id": transaction.thread_id,
-        **statement.to_json(),
+        **statement.as_evidence(),
         "host": transaction.host,
         "user": transaction.user,
         "active_seconds": transaction.active_seconds,
@@ -115,7 +123,7 @@ def _blocker(waiter: Transaction, report: Report) -> int | None:
     return next(iter(others)) if len(others) == 1 else None
 
 
-def _lock(lock: Lock) -> Json:
+def _lock(lock: Lock) -> LockFacts:
     return {
         "schema": lock.schema,
         "table": lock.table,
@@ -126,20 +134,21 @@ def _lock(lock: Lock) -> Json:
     }
 
 
-def _rows(lock: Lock) -> list[Row]:
+def _rows(lock: Lock) -> list[LockedRow]:
     records = islice(lock.records.values(), RECORDS_WITH_FIELDS)
     return [row for record in records if (row := decode_record(lock.table, lock.index, record))]
 
 
-def _locked_task(locks: Iterable[Lock]) -> Json:
+def _locked_task(locks: Iterable[Lock]) -> LockedRow:
     """The whole names of the first locked row that has any. A name cut short would mislead."""
     for row in (row for lock in locks for row in _rows(lock)):
         if "dag_id" in row:
-            return {name: value for name, value in row.items() if not str(value).endswith(CUT_MARK)}
+            whole = {name: each for name, each in row.items() if not str(each).endswith(CUT_MARK)}
+            return cast(LockedRow, whole)
     return {}
 
 
-def _completeness(report: Report) -> str:
+def _completeness(report: Report) -> Completeness:
     if not report.has_detail:
         return "headings" if report.is_headings_only else "failed"
     is_whole = (

@@ -5,11 +5,12 @@ bytes of a record are dropped: they include `next_kwargs` and the trigger's argu
 """
 
 import re
+from typing import cast
 
+from ti_watchdog.deadlocks.evidence import LockedRow
 from ti_watchdog.deadlocks.innodb.report import Field, Record
 from ti_watchdog.deadlocks.sql.masking import CUT_MARK, NAME, STATES
 
-Row = dict[str, str | int | None]
 Layout = tuple[str, ...]
 
 # InnoDB's transaction id and undo pointer, which follow the key in a PRIMARY record.
@@ -73,7 +74,7 @@ _UUID_START = re.compile(r"[0-9a-f-]{30}")
 _SUPREMUM_HEAP_NO = 1
 
 
-def decode_record(table: str, index: str | None, record: Record) -> Row | None:
+def decode_record(table: str, index: str | None, record: Record) -> LockedRow | None:
     """The row's identifiers, or None. A value that InnoDB cut short ends in …."""
     if record.heap_no <= _SUPREMUM_HEAP_NO:
         return None
@@ -95,8 +96,8 @@ def decode_record(table: str, index: str | None, record: Record) -> Row | None:
     return None
 
 
-def _decode(layout: Layout, record: Record) -> Row:
-    row: Row = {}
+def _decode(layout: Layout, record: Record) -> LockedRow:
+    row: dict[str, str | int | None] = {}
     for place, column in enumerate(layout):
         if place not in record.fields:
             if _HIDDEN[0] in layout:
@@ -108,7 +109,7 @@ def _decode(layout: Layout, record: Record) -> Row:
                 raise ValueError(f"not {column}")
         elif column != _ANY:
             row[column] = _value(column, value)
-    return row
+    return cast(LockedRow, row)  # A test holds LAYOUTS to its fields.
 
 
 def _value(column: str, value: Field | None) -> str | int | None:

@@ -3,6 +3,7 @@
 from ti_watchdog.metadb.snapshot import Snapshot
 
 DEADLOCKS = "SELECT deadlocks FROM pg_stat_database WHERE datname = current_database()"
+"""Each poll: the server's count of deadlocks."""
 
 
 def count_deadlocks(snapshot: Snapshot) -> int:

@@ -13,10 +13,10 @@ from sqlalchemy import Row
 
 from ti_watchdog.checks import Findings
 from ti_watchdog.deadlocks import metrics
+from ti_watchdog.deadlocks.evidence import LockWait, Party
 from ti_watchdog.deadlocks.sources.server import Counters, Server
 from ti_watchdog.deadlocks.sql.statements import read_statement
 from ti_watchdog.errors import DatabaseError, UnreachableError
-from ti_watchdog.incident import Json
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.timestamps import as_utc, iso
 
@@ -31,14 +31,20 @@ LEFT JOIN (SELECT id, db AS db, user, host FROM information_schema.processlist) 
 WHERE t.trx_lock_structs > 0
 ORDER BY t.trx_wait_started IS NULL, t.trx_wait_started, t.trx_started LIMIT 2000
 """
+"""Each poll while some transaction waits for a row lock: the transactions that hold locks."""
+
 MYSQL_BLOCKERS = """
 SELECT requesting_engine_transaction_id, blocking_engine_transaction_id
 FROM performance_schema.data_lock_waits WHERE requesting_engine_transaction_id IN :waiters LIMIT 500
 """
+"""For up to three long waits, at most every 30 s: who blocks them."""
+
 MARIADB_BLOCKERS = """
 SELECT requesting_trx_id, blocking_trx_id
 FROM information_schema.innodb_lock_waits WHERE requesting_trx_id IN :waiters LIMIT 500
 """
+"""For up to three long waits, at most every 30 s: who blocks them."""
+
 # A blocker is often idle, so that InnoDB no longer knows its statement.
 LAST_STATEMENTS = """
 SELECT t.processlist_id, s.sql_text
@@ -46,6 +52,7 @@ FROM performance_schema.threads t
 JOIN performance_schema.events_statements_current s ON s.thread_id = t.thread_id
 WHERE t.processlist_id IN :threads
 """
+"""For a blocker that is idle: its last statement, which is masked before it is kept."""
 
 SAVED_WAITS = "lock_waits"
 DETAIL_EVERY_SECONDS = 30
@@ -60,9 +67,9 @@ class LockWaits:
         self._had_waits = False
         self._detailed: set[tuple[object, object]] = set()
         self._next_detail = 0.0
-        self._latest: list[Json] = []
+        self._latest: list[LockWait] = []
 
-    def recent(self, server: Server) -> list[Json]:
+    def recent(self, server: Server) -> list[LockWait]:
         """The long waits last described, if that was a moment ago."""
         since = server.now - RELEVANT_FOR
         return [wait for wait in self._latest if as_utc(wait["seen_at"]) > since]
@@ -98,7 +105,7 @@ class LockWaits:
         transactions: Sequence[Row[Any]],
         server: Server,
         is_airflow_2: bool | None,
-    ) -> list[Json]:
+    ) -> list[LockWait]:
         sql = MARIADB_BLOCKERS if server.is_mariadb else MYSQL_BLOCKERS
         pairs = self._if_permitted(sql, waiters=[row.trx_id for row in waiters])
         by_id = {str(row.trx_id): row for row in transactions}
@@ -115,11 +122,11 @@ class LockWaits:
         found = self._if_permitted(LAST_STATEMENTS, threads=idle) if idle else []
         last = {row[0]: row[1] for row in found}
 
-        def party(row: Row[Any]) -> Json:
+        def party(row: Row[Any]) -> Party:
             return {
                 "trx_id": str(row.trx_id),
                 "thread_id": row.thread_id,
-                **read_statement(row.query or last.get(row.thread_id), is_airflow_2).to_json(),
+                **read_statement(row.query or last.get(row.thread_id), is_airflow_2).as_evidence(),
                 "host": row.host and (row.host.rpartition(":")[0] or row.host),
                 "user": row.user,
                 "active_seconds": max(row.age or 0, 0),
@@ -132,8 +139,9 @@ class LockWaits:
                 "waited_seconds": _waited(waiter, server),
                 "table": read_statement(waiter.query).table or None,
                 "waiter": party(waiter),
-                "blocker": blocker
-                and {**party(blocker), "idle": not blocker.query, "guessed": is_guess},
+                "blocker": {**party(blocker), "idle": not blocker.query, "guessed": is_guess}
+                if blocker
+                else None,
             }
             for waiter, (blocker, is_guess) in zip(waiters, blockers, strict=True)
         ]

@@ -19,21 +19,31 @@ SELECT DATABASE(), CURRENT_USER(), CONNECTION_ID(), @@lower_case_table_names,
        TIMESTAMPDIFF(MINUTE, UTC_TIMESTAMP(), CONVERT_TZ(UTC_TIMESTAMP(), '+00:00', 'SYSTEM')),
        @@innodb_print_all_deadlocks, {verbosity}
 """
+"""Twice a poll, and with each look during a storm: the server's time zone and log settings."""
+
 COUNTERS = """
 SELECT name, "count", {is_enabled} FROM information_schema.innodb_metrics
 WHERE name IN ('lock_deadlocks', 'lock_timeouts', 'lock_row_lock_current_waits')
 """
+"""Each poll, and every `deadlocks.storm_interval` during a storm: InnoDB's lock counters."""
+
 TASK_COLUMNS = """
 SELECT column_name FROM information_schema.columns
 WHERE table_schema = DATABASE() AND table_name = 'task_instance'
 """
+"""On each new connection: whether this is Airflow 2 or 3."""
+
 STATUS = "SHOW ENGINE INNODB STATUS"
+"""On each new connection, and when the count of deadlocks has moved: the latest deadlock."""
+
 LOG_PAGE_ROWS = 4000
 LOG_PAGE = """
 SELECT logged, data FROM performance_schema.error_log
 WHERE logged > :after AND error_code IN ('MY-012468', 'MY-012469')
 ORDER BY logged LIMIT :rows
 """
+"""Right after that, if the server logs every deadlock and no file is set: their headings."""
+
 NOTES_VERBOSITY = 3
 
 

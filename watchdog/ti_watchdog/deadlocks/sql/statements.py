@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from ti_watchdog.deadlocks.evidence import StatementFacts
 from ti_watchdog.deadlocks.sql.attribution import Operation, attribute, component_of
 from ti_watchdog.deadlocks.sql.masking import mask_statement
 from ti_watchdog.deadlocks.sql.shape import shape_of
 from ti_watchdog.deadlocks.sql.tokens import tokenize
-from ti_watchdog.incident import Json
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +17,7 @@ class Statement:
     operation: Operation
     component: str
 
-    def to_json(self) -> Json:
+    def as_evidence(self) -> StatementFacts:
         return {
             "statement": self.masked,
             "component": self.component,

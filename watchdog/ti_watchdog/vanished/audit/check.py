@@ -1,4 +1,4 @@
-"""The daemon's periodic audit. It refers damaged runs to the check that owns their incidents."""
+"""The daemon's periodic audit. It queues damaged runs for the poll, which owns their incidents."""
 
 import time
 from collections import Counter
@@ -26,13 +26,13 @@ class AuditCheck:
         self,
         database: MetadataDatabase,
         settings: Settings,
-        examiner: CaseReader,
-        referrals: DamagedRunQueue,
+        reader: CaseReader,
+        damaged_runs: DamagedRunQueue,
     ) -> None:
         self._database = database
         self._settings = settings
-        self._examiner = examiner
-        self._referrals = referrals
+        self._reader = reader
+        self._damaged_runs = damaged_runs
         self._steps: Iterator[Step] | None = None
         self._due_at = 0.0
         self._is_unannounced = False
@@ -51,7 +51,7 @@ class AuditCheck:
             if time.monotonic() < self._due_at:
                 return
             since = snapshot.now - self._settings.vanished.audit_window
-            steps = audit(self._database, self._examiner, since)
+            steps = audit(self._database, self._reader, since)
             self._unjudged, self._cleaned = Counter(), {}
         deadline = time.monotonic() + self._settings.poll.interval.total_seconds() * SHARE_OF_TIME
         for step in steps:
@@ -67,7 +67,7 @@ class AuditCheck:
 
     def _announcement(self) -> Iterator[Findings]:
         """Alerts take a finished audit to mean that its losses show in the metrics."""
-        if self._is_unannounced and self._referrals.is_empty:
+        if self._is_unannounced and self._damaged_runs.is_empty:
             yield Findings(readings={LAST_AUDIT: {(): utc_now().timestamp()}})
             self._is_unannounced = False
 
@@ -76,7 +76,7 @@ class AuditCheck:
         if step.judged:
             case, verdict = step.judged
             if verdict.losses:
-                self._referrals.add(case.run.ref.id)
+                self._damaged_runs.add(case.run.ref.id)
             if cleaned := Counter(verdict.explained.values())[Removal.DB_CLEAN]:
                 self._cleaned[case.run.ref.group] = cleaned
 

@@ -33,7 +33,7 @@ class Step:
 
 def audit(
     database: MetadataDatabase,
-    examiner: CaseReader,
+    reader: CaseReader,
     since: datetime | None,
     is_wanted: Callable[[str], bool] = lambda dag_id: True,
 ) -> Iterator[Step]:
@@ -52,7 +52,7 @@ def audit(
 
     def screen(snapshot: Snapshot, batch: Sequence[int]) -> list[tuple[RunRef, Screening]]:
         found = runs.read_runs(snapshot, batch)
-        screenings = examiner.screen(snapshot, found, read_rows(snapshot, batch, Detail.KEYS))
+        screenings = reader.screen(snapshot, found, read_rows(snapshot, batch, Detail.KEYS))
         return [(run.ref, screenings[run.ref.id]) for run in found]
 
     too_large: list[int] = []
@@ -60,7 +60,7 @@ def audit(
         step = Step(len(ids), len(batch), sum(each.row_count for _, each in screenings))
         for run, screening in screenings:
             if screening.may_lack_rows:
-                yield _inspect(database, examiner, run, Step(len(ids)))
+                yield _read_and_judge(database, reader, run, Step(len(ids)))
             elif screening.unjudged:
                 step.unjudged.append((run, screening.unjudged))
         yield step
@@ -70,11 +70,13 @@ def audit(
         yield Step(len(ids), len(too_large), unjudged=unread)
 
 
-def _inspect(database: MetadataDatabase, examiner: CaseReader, run: RunRef, step: Step) -> Step:
+def _read_and_judge(
+    database: MetadataDatabase, reader: CaseReader, run: RunRef, step: Step
+) -> Step:
     try:
         with database.snapshot() as snapshot:
             cases = [
-                examiner.inspect(snapshot, each) for each in runs.read_runs(snapshot, [run.id])
+                reader.read_case(snapshot, each) for each in runs.read_runs(snapshot, [run.id])
             ]
     except OverLimitError:
         step.unjudged.append((run, TOO_LARGE))

@@ -8,10 +8,8 @@ from ti_watchdog.metadb.jobs import Job
 from ti_watchdog.metadb.release import Release
 from ti_watchdog.vanished.detect.expected import Expectation
 from ti_watchdog.vanished.detect.memory import Difference, Recollection
-from ti_watchdog.vanished.model import Key, Row, Rows, Run
-from ti_watchdog.vanished.read.log import Event
-from ti_watchdog.vanished.read.rows import ArchivedTry, PackedRows
-from ti_watchdog.vanished.read.traces import Traces
+from ti_watchdog.vanished.model import Indexes, Key, Row, Rows, Run
+from ti_watchdog.vanished.residue import ArchivedTry, Event, Traces
 from ti_watchdog.vanished.structure import RunStructure, Task
 
 
@@ -22,7 +20,9 @@ class Case:
     run: Run
     born_at: datetime
     rows: Rows
-    packed: PackedRows
+    indexes: Indexes
+    fingerprint: str
+    newest_update: datetime | None
     first_start: datetime | None
     structure: RunStructure
     expectation: Expectation
@@ -58,6 +58,12 @@ class Case:
     def ended_deferred(self, key: Key) -> bool:
         events = self.events_of(key)
         return bool(events) and events[-1].name == "deferred"
+
+    def had_succeeded(self, key: Key) -> bool:
+        if events := self.events_of(key):
+            return events[-1].name == "success"
+        row = self.remembered(key)
+        return bool(row and row.state == "success")
 
     def lost_trigger(self, key: Key) -> int | None:
         """The trigger that the row was last seen with, if that is gone too."""

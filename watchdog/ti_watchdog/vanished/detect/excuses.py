@@ -6,8 +6,7 @@ from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.detect.claims import Doubt, Excuse
 from ti_watchdog.vanished.detect.db_clean import db_clean_excuse
 from ti_watchdog.vanished.model import UNMAPPED, Key
-from ti_watchdog.vanished.read.log import Operation
-from ti_watchdog.vanished.read.traces import DAG_DELETES, UI_ROW_DELETES, UI_RUN_DELETE
+from ti_watchdog.vanished.residue import DAG_DELETES, UI_ROW_DELETES, UI_RUN_DELETE, Operation
 from ti_watchdog.vanished.terms import Removal
 
 # A request is logged before it is carried out.

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from ti_watchdog.vanished.detect.claims import Claim, Claims
 from ti_watchdog.vanished.lengths import evaluate, producers
-from ti_watchdog.vanished.model import FINISHED, UNMAPPED, Indexes, Key, Rows, Run, first_start
+from ti_watchdog.vanished.model import FINISHED, UNMAPPED, Indexes, Key, Rows, Run
 from ti_watchdog.vanished.structure import RunStructure, Structure, Task
 from ti_watchdog.vanished.terms import Witness
 
@@ -35,10 +35,11 @@ def expect(
     structure: RunStructure,
     sizes: Mapping[str, int],
     rows: Rows | None = None,
+    born_at: datetime | None = None,
 ) -> Expectation:
     """Without `rows` every length is taken at its word, which may claim too much, never less."""
     expectation = Expectation(unjudged=structure.unjudged)
-    witness = _Witness(run, indexes, structure, sizes, rows, expectation)
+    witness = _Witness(run, indexes, structure, sizes, rows, born_at or run.born_at, expectation)
     mapped = set()
     for (task_id, iteration), held in indexes.items():
         if (highest := max(held)) != UNMAPPED:
@@ -58,9 +59,9 @@ def expect(
     return expectation
 
 
-def birth_of(run: Run, rows: Rows) -> datetime | None:
+def birth_of(run: Run, first_start: datetime | None) -> datetime | None:
     """The earliest moment at which this run, and not a namesake, is known to have existed."""
-    return min(filter(None, (run.born_at, first_start(rows))), default=None)
+    return min(filter(None, (run.born_at, first_start)), default=None)
 
 
 class _Witness:
@@ -71,6 +72,7 @@ class _Witness:
         structure: RunStructure,
         sizes: Mapping[str, int],
         rows: Rows | None,
+        born: datetime | None,
         expectation: Expectation,
     ) -> None:
         self._run = run
@@ -79,7 +81,6 @@ class _Witness:
         self._sizes = sizes
         self._rows = rows
         self._expectation = expectation
-        born = birth_of(run, rows or {})
         self._rewritten_at = max(
             (at for each in self._versions if (at := each.changed_at) and (not born or at > born)),
             default=None,

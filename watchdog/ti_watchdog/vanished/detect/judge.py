@@ -67,7 +67,7 @@ def lacks_row(key: Key, indexes: Indexes) -> bool:
 
 
 def _gather_claims(case: Case, reported: Collection[Key]) -> Claims:
-    indexes = indexes_of(case.rows)
+    indexes = case.indexes
     loops = {key.task_id for key in case.rows if key.iteration}
     loops |= {key.task_id for key in case.expectation.claims if key.iteration}
     claims: Claims = {}

@@ -7,9 +7,17 @@ from datetime import datetime
 from zlib import crc32
 
 from ti_watchdog.metadb.packed import FIELD, RECORD
-from ti_watchdog.vanished.model import NO_STATE, UNMAPPED, Key, Row, Rows, indexes_of, unpack_rows
-from ti_watchdog.vanished.read.in_flight import NewId
-from ti_watchdog.vanished.read.rows import ArchivedTry
+from ti_watchdog.vanished.model import (
+    NO_STATE,
+    UNMAPPED,
+    Key,
+    NewId,
+    Row,
+    Rows,
+    indexes_of,
+    unpack_rows,
+)
+from ti_watchdog.vanished.residue import ArchivedTry
 
 # A retry or a clear gives the row a new id and one of these states, and keeps its try number.
 BETWEEN_TRIES = (NO_STATE, "up_for_retry", "restarting")
@@ -38,7 +46,7 @@ class Difference:
     """Rows with a new id and no later try: perhaps lost, and made anew by the scheduler."""
 
     @property
-    def needs_inspection(self) -> bool:
+    def needs_evidence(self) -> bool:
         return bool(self.gone or self.collapsed or self.replaced)
 
 
@@ -89,7 +97,7 @@ def is_only_retries(before: str, now: str, new_ids: Sequence[NewId]) -> bool:
         return False
     change = sum(crc32(each.id.encode()) - crc32(each.old_id.encode()) for each in new_ids)
     return now == f"{count}:{int(checksum) + change}" and not any(
-        compare(unpack_rows(each.old_record), unpack_rows(each.record)).needs_inspection
+        compare(unpack_rows(each.old_record), unpack_rows(each.record)).needs_evidence
         for each in new_ids
     )
 

@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import as_utc, iso
+from ti_watchdog.vanished.model import RunName
 from ti_watchdog.vanished.read import log, runs
 
 MOST_NEW_RUNS = 1000
@@ -20,11 +21,16 @@ SELECT id, latest_heartbeat FROM job {index}
 WHERE job_type = 'SchedulerJob' AND latest_heartbeat IS NOT NULL
 ORDER BY latest_heartbeat DESC LIMIT 1
 """
+"""Each poll: the latest heartbeat of a scheduler."""
+
 HEARTBEAT = "SELECT latest_heartbeat FROM job WHERE id = :id"
+"""Each poll, and before a loss is reported: whether that heartbeat has moved back in time."""
 
 
 @dataclass(frozen=True, slots=True)
 class Bookmarks:
+    """Saved under these field names, so they are part of the state format."""
+
     run: int
     """Runs up to this id have been looked at, except for `gaps`."""
     log: int
@@ -48,9 +54,7 @@ def place_bookmarks(snapshot: Snapshot) -> Bookmarks:
     )
 
 
-def read_news(
-    snapshot: Snapshot, since: Bookmarks
-) -> tuple[set[int], set[tuple[str, str]], Bookmarks]:
+def read_news(snapshot: Snapshot, since: Bookmarks) -> tuple[set[int], set[RunName], Bookmarks]:
     """New runs, runs that the log has named, and the bookmarks after them.
 
     These find a run that starts and ends, or is cleared and ends, between two polls.

@@ -1,4 +1,4 @@
-"""Reads runs for the witnesses, in two steps: screen many cheaply, then inspect the few."""
+"""Screens many runs cheaply, and reads all the evidence of the few that may lack a row."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -54,7 +54,7 @@ class CaseReader:
     def screen(
         self, snapshot: Snapshot, runs: Sequence[Run], rows: Mapping[int, PackedRows]
     ) -> dict[int, Screening]:
-        """By `dag_run.id`. It may flag a whole run, but passes none that `inspect` would fault."""
+        """By `dag_run.id`. It may flag a whole run, but passes none that `judge` would fault."""
         structures = self._structures.read(snapshot, runs, rows)
         sizes = read_sizes(snapshot, structures)
         screenings = {}
@@ -72,7 +72,7 @@ class CaseReader:
                 screenings[run_id] = screenings[run_id]._replace(may_lack_rows=True)
         return screenings
 
-    def inspect(
+    def read_case(
         self,
         snapshot: Snapshot,
         run: Run,
@@ -80,27 +80,32 @@ class CaseReader:
         settled: Collection[Key] | None = None,
     ) -> Case:
         """Read all the evidence, or stop at the rows if they lack only the `settled` keys."""
-        packed = read_rows(snapshot, [run.ref.id], Detail.DATES)
-        rows = unpack_rows(packed[run.ref.id].text)
-        structures = self._structures.read(snapshot, [run], packed)
+        by_run = read_rows(snapshot, [run.ref.id], Detail.DATES)
+        structures = self._structures.read(snapshot, [run], by_run)
+        packed, structure = by_run[run.ref.id], structures[run.ref.id]
         sizes = read_sizes(snapshot, structures)[run.ref.id]
+        rows = unpack_rows(packed.text)
+        indexes, started_at = indexes_of(rows), first_start(rows)
+        born_at = birth_of(run, started_at)
         case = Case(
             now=snapshot.now,
             release=identify_release(snapshot.schema, self._settings.airflow.release),
             run=run,
-            born_at=birth_of(run, rows) or LONG_AGO,
+            born_at=born_at or LONG_AGO,
             rows=rows,
-            packed=packed[run.ref.id],
-            first_start=first_start(rows),
-            structure=structures[run.ref.id],
-            expectation=expect(run, indexes_of(rows), structures[run.ref.id], sizes, rows),
+            indexes=indexes,
+            fingerprint=packed.fingerprint,
+            newest_update=packed.newest_update,
+            first_start=started_at,
+            structure=structure,
+            expectation=expect(run, indexes, structure, sizes, rows, born_at),
             recollection=recollection,
             difference=compare(recollection.rows, rows) if recollection else Difference(),
             max_active_runs=max_active_runs(snapshot, run.ref.dag_id),
         )
         is_settled = (
             settled is not None
-            and not case.difference.needs_inspection
+            and not case.difference.needs_evidence
             and all(key in settled for key in case.expectation.claims)
         )
         return case if is_settled else self._with_residue(snapshot, case)

@@ -2,32 +2,28 @@
 
 from collections.abc import Iterable, Iterator
 from sys import intern
-from typing import NamedTuple
 
 from ti_watchdog.metadb.packed import FIELD, RECORD, pack, read_packed
 from ti_watchdog.metadb.snapshot import Snapshot
-from ti_watchdog.vanished.model import IN_FLIGHT
+from ti_watchdog.vanished.model import IN_FLIGHT, NewId, RunName
 from ti_watchdog.vanished.read.rows import Detail, row_fields
-
-RunName = tuple[str, str]
 
 ROWS_IN_FLIGHT = """
 SELECT COUNT(*), {packed} FROM task_instance ti {index} {regions}
 WHERE ti.state IN :states AND {live} {only}
 """
+"""The rows in flight: all at the first poll and on Airflow 2, else only those that changed."""
+
 # Each of these two reads one index and no row.
 STATES = """
 SELECT COUNT(*), {packed} FROM task_instance ti {index} WHERE ti.state IN :states AND {live}
 """
+"""Each poll on Airflow 3: the id and the state of each row in flight."""
+
 TRIGGER_IDS = "SELECT COUNT(*), {packed} FROM task_instance ti {index} WHERE ti.trigger_id > 0"
+"""Each poll on Airflow 3: the id and the trigger of each row that has one."""
+
 MOST_READ_BY_ID = 5000
-
-
-class NewId(NamedTuple):
-    old_id: str
-    old_record: str
-    id: str
-    record: str
 
 
 class InFlightReader:

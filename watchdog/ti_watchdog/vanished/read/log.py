@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
-from typing import NamedTuple
 
 from ti_watchdog.metadb.packed import FIELD, pack, read_packed
 from ti_watchdog.metadb.schema import Schema
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import as_utc
-from ti_watchdog.vanished.model import Key, Run
+from ti_watchdog.vanished.model import Key, Run, RunName
+from ti_watchdog.vanished.residue import Entry, Event, Operation
 
 LIFECYCLE = [
     "running",
@@ -34,11 +34,15 @@ SELECT COUNT(*), {packed} FROM (
       AND dttm BETWEEN :since AND :until AND event IN :events AND map_index IS NOT NULL
     LIMIT :most) e
 """
+"""For a run that may have lost a row: the logged events of the tasks in question."""
+
 LOGGED_KEYS = """
 SELECT DISTINCT {run_column}, task_id, map_index FROM log {index}
 WHERE dag_id = :dag_id AND task_id IN :tasks AND {run_column} IN :runs
   AND dttm BETWEEN :since AND :until AND event IN :events AND map_index IS NOT NULL
 """
+"""Where a DAG's structure cannot say which rows a run had: those that the log names."""
+
 LAST_MARKED = """
 SELECT task_id, MAX(dttm) FROM log
 WHERE dag_id = :dag_id AND run_id = :run_id
@@ -46,43 +50,35 @@ WHERE dag_id = :dag_id AND run_id = :run_id
        OR task_id IS NULL AND event = 'patch_dag_run')
 GROUP BY task_id
 """
+"""For a run that may have lost a row: when someone last set a state by hand."""
+
 OPERATIONS = """
 SELECT dttm, event, dag_id, task_id, {run_id} FROM log {index}
 WHERE event IN :events AND dttm >= :since ORDER BY id DESC LIMIT :most
 """
+"""For a run that may have lost a row: clean-ups and deletes that were logged since it began."""
+
 FIRST_ENTRY = "SELECT id, dttm FROM log ORDER BY id LIMIT 1"
+"""For a run that may have lost a row: how far back the log reaches."""
+
 LAST_ENTRY = "SELECT id, dttm FROM log ORDER BY id DESC LIMIT 1"
+"""Each poll: the newest log entry."""
+
 ENTRY = "SELECT id, dttm FROM log WHERE id = :id"
+"""Each poll, and before a loss is reported: whether the newest entry seen is still there."""
+
 RUNS_LOGGED = """
 SELECT DISTINCT dag_id, run_id FROM log
 WHERE id > :after AND id <= :through AND dag_id IS NOT NULL AND run_id IS NOT NULL
 """
+"""When the log has grown, for up to 20,000 entries a poll: the runs that they name."""
+
 RUNS_LOGGED_BY_DATE = """
 SELECT DISTINCT dr.dag_id, dr.run_id FROM log l
 JOIN dag_run dr ON dr.dag_id = l.dag_id AND dr.execution_date = l.execution_date
 WHERE l.id > :after AND l.id <= :through
 """
-
-
-class Event(NamedTuple):
-    at: datetime
-    name: str
-    try_number: int | None
-
-
-class Operation(NamedTuple):
-    """Something that a person or a job asked for. It shows intent, not success."""
-
-    at: datetime
-    name: str
-    dag_id: str | None
-    task_id: str | None
-    run_id: str | None
-
-
-class Entry(NamedTuple):
-    id: int
-    at: datetime | None
+"""When the log has grown and has no run ids: the runs with the dates that it names."""
 
 
 def task_events(
@@ -174,7 +170,7 @@ def entry(snapshot: Snapshot, entry_id: int) -> Entry | None:
     return _entry(snapshot, ENTRY, id=entry_id)
 
 
-def runs_logged(snapshot: Snapshot, after: int, through: int) -> set[tuple[str, str]]:
+def runs_logged(snapshot: Snapshot, after: int, through: int) -> set[RunName]:
     sql = RUNS_LOGGED if snapshot.schema.has("log", "run_id") else RUNS_LOGGED_BY_DATE
     return {tuple(row) for row in snapshot.rows(sql, after=after, through=through)}
 

@@ -18,6 +18,7 @@ from ti_watchdog.metadb.packed import (
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import as_utc
 from ti_watchdog.vanished.model import NO_STATE, Key, RunRef
+from ti_watchdog.vanished.residue import ArchivedTry
 
 # A subquery for each run, which MySQL answers a quarter faster than a GROUP BY.
 ROWS_OF_RUNS = """
@@ -25,15 +26,20 @@ SELECT dr.id, (SELECT {summary} FROM task_instance ti {index} {regions}
                WHERE ti.dag_id = dr.dag_id AND ti.run_id = dr.run_id AND {live})
 FROM dag_run dr WHERE dr.id IN :ids
 """
+"""For runs that are new, changed or audited: their rows, as keys alone, with states, or with dates."""
+
 ARCHIVED_TRIES = """
 SELECT COUNT(*), {packed} FROM task_instance ti {regions}
 WHERE ti.dag_id = :dag_id AND ti.run_id = :run_id AND ti.task_id IN :tasks
   AND ti.working_set IS NULL
 """
+"""For a run that may have lost a row: the earlier tries of the tasks in question."""
+
 TRIES_IN_HISTORY = """
 SELECT task_id, map_index, MAX(try_number) FROM task_instance_history
 WHERE dag_id = :dag_id AND run_id = :run_id AND task_id IN :tasks GROUP BY task_id, map_index
 """
+"""For a row that has a new id: whether a retry or a clear accounts for that."""
 
 
 class Detail(Enum):
@@ -47,12 +53,6 @@ class PackedRows(NamedTuple):
     fingerprint: str = "0:0"
     newest_update: datetime | None = None
     versions: frozenset[str] = frozenset()
-
-
-class ArchivedTry(NamedTuple):
-    id_tail: str
-    is_superseded: bool
-    archived_at: datetime | None
 
 
 def fingerprint_of_rows(snapshot: Snapshot) -> str:

@@ -8,30 +8,42 @@ from ti_watchdog.metadb.packed import FIELD, pack, read_packed, text_or_empty
 from ti_watchdog.metadb.schema import Schema
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import as_utc
-from ti_watchdog.vanished.model import Run, RunRef
+from ti_watchdog.vanished.model import Run, RunName, RunRef
 from ti_watchdog.vanished.read.rows import fingerprint_of_rows
 
 # OR rather than IN, because PostgreSQL has one partial index for each state.
 ACTIVE_RUNS = """
 SELECT COUNT(*), {packed} FROM dag_run {index} WHERE state = 'running' OR state = 'queued'
 """
+"""Each poll: the ids of the runs that are queued or running."""
+
 RUNS = """
 SELECT id, dag_id, run_id, state, run_type, {logical_date}, start_date, end_date, updated_at,
        queued_at, {created_at}, {clear_number}, {version}
 FROM dag_run WHERE id IN :ids
 """
+"""For runs that are new, changed or audited: their state, dates and DAG version."""
+
 # The index holds the primary key, so MySQL reads no row of task_instance for this.
-FINGERPRINT = """
-SELECT {fingerprint} FROM task_instance ti {index}
-WHERE ti.dag_id = dr.dag_id AND ti.run_id = dr.run_id AND {live}
-"""
-PULSES = "SELECT COUNT(*), {packed} FROM dag_run dr WHERE id IN :ids"
+FINGERPRINT = """(SELECT {fingerprint} FROM task_instance ti {index}
+WHERE ti.dag_id = dr.dag_id AND ti.run_id = dr.run_id AND {live})"""
+GLANCES = "SELECT COUNT(*), {packed} FROM dag_run dr WHERE id IN :ids"
+"""Each poll, for up to 500 runs at a time: each run's state, and a checksum of its rows."""
+
 LAST_ID = "SELECT MAX(id) FROM dag_run"
+"""Each poll: the newest run."""
+
 IDS_AFTER = "SELECT id FROM dag_run WHERE id > :after ORDER BY id LIMIT :most"
+"""When there are new runs: their ids."""
+
 EXISTING_IDS = "SELECT id FROM dag_run WHERE id IN :ids"
+"""For two minutes after a run id was skipped: whether its transaction has committed since."""
+
 IDS_BY_NAME = """
 SELECT id, dag_id, run_id FROM dag_run WHERE dag_id IN :dag_ids AND run_id IN :run_ids
 """
+"""When the log or a row in flight names a run that is not watched: its id."""
+
 # No date of dag_run that a clear moves has an index, so the window is read in ranges of ids.
 RUNS_IN_WINDOW = """
 SELECT id, dag_id FROM dag_run
@@ -40,12 +52,19 @@ WHERE id >= :first AND id < :after
        OR end_date >= :since OR start_date >= :since
        OR (end_date IS NULL AND updated_at >= :since))
 """
+"""At the start of an audit, for 20,000 ids at a time: the runs of its period."""
+
 NEXT_ID = "SELECT MIN(id) FROM dag_run WHERE id >= :first"
+"""At the start of an audit: where the next range of ids begins."""
+
 KNOWN_DAGS = "SELECT dag_id FROM dag WHERE dag_id IN :dag_ids"
+"""When a watched run is gone: whether its DAG was deleted too."""
+
 MAX_ACTIVE_RUNS = "SELECT max_active_runs FROM dag WHERE dag_id = :dag_id"
+"""For a run that may have lost a row or has an incident: its DAG's limit on active runs."""
 
 
-class Pulse(NamedTuple):
+class Glance(NamedTuple):
     """What each poll reads of a run."""
 
     ref: RunRef
@@ -91,7 +110,7 @@ def _run(row: Sequence[Any]) -> Run:
     return Run(RunRef(*row[:3]), row[3], row[4], *dates, bool(clear_number), version)
 
 
-def read_pulses(snapshot: Snapshot, ids: Collection[int]) -> list[Pulse]:
+def read_glances(snapshot: Snapshot, ids: Collection[int]) -> list[Glance]:
     schema = snapshot.schema
     fingerprint = FINGERPRINT.format(
         fingerprint=fingerprint_of_rows(snapshot),
@@ -101,14 +120,14 @@ def read_pulses(snapshot: Snapshot, ids: Collection[int]) -> list[Pulse]:
     created_at = schema.column_or_null("dag_run", "created_at")
     incarnation = f"COALESCE({created_at}, queued_at, '')" if snapshot.dialect == "sqlite" else "''"
     nullable = map(text_or_empty, ("state", "updated_at"))
-    fields = "id", incarnation, *nullable, f"({fingerprint})", "dag_id", "run_id"
-    found = read_packed(snapshot, PULSES.format(packed=pack(snapshot, *fields)), ids=list(ids))
-    pulses = []
+    fields = "id", incarnation, *nullable, fingerprint, "dag_id", "run_id"
+    found = read_packed(snapshot, GLANCES.format(packed=pack(snapshot, *fields)), ids=list(ids))
+    glances = []
     for record in found:
         run, incarnation, state, updated, fingerprint, dag_id, run_id = record.split(FIELD, 6)
         ref = RunRef(int(run), dag_id, run_id)
-        pulses.append(Pulse(ref, incarnation, state or None, updated or None, fingerprint))
-    return pulses
+        glances.append(Glance(ref, incarnation, state or None, updated or None, fingerprint))
+    return glances
 
 
 def last_id(snapshot: Snapshot) -> int:
@@ -123,7 +142,7 @@ def existing_ids(snapshot: Snapshot, ids: Collection[int]) -> set[int]:
     return {run for (run,) in snapshot.rows(EXISTING_IDS, ids=list(ids))} if ids else set()
 
 
-def ids_by_name(snapshot: Snapshot, names: Collection[tuple[str, str]]) -> list[int]:
+def ids_by_name(snapshot: Snapshot, names: Collection[RunName]) -> list[int]:
     if not names:
         return []
     dag_ids, run_ids = (sorted(set(column)) for column in zip(*names, strict=True))

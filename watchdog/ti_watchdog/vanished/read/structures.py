@@ -24,33 +24,46 @@ RECORDS_BY_VERSION = """
 SELECT dag_version_id || '', dag_hash, created_at, last_updated FROM serialized_dag
 WHERE dag_version_id IN :keys
 """
+"""For runs that are new, changed or audited: the hashes of their DAG versions."""
+
 LATEST_VERSION = """
 SELECT dag_version_id || '' FROM serialized_dag
 WHERE dag_id = :dag_id AND created_at = (
     SELECT MAX(created_at) FROM serialized_dag WHERE dag_id = :dag_id)
 """
+"""For a run that has no DAG version: its DAG's newest."""
+
 RECORDS_BY_DAG = (
     "SELECT dag_id, dag_hash, NULL, last_updated FROM serialized_dag WHERE dag_id IN :keys"
 )
+"""For runs that are new, changed or audited: the hashes of their DAGs."""
+
 DOCUMENT = "SELECT data, data_compressed FROM serialized_dag WHERE {column} = :key"
+"""For a hash that is not cached: the serialized DAG. Only its structure is kept."""
+
 # A clear can move a run and all its rows to a new version without adding that version's tasks.
 EARLIER_VERSIONS = """
 SELECT DISTINCT dr.id, h.dag_version_id || '' FROM dag_run dr
 {join} {table} h ON h.dag_id = dr.dag_id AND h.run_id = dr.run_id
 WHERE dr.id IN :ids AND h.dag_version_id IS NOT NULL {archived}
 """
+"""For runs that are new, changed or audited: the DAG versions of their earlier tries."""
 
 SIZES_IN_TASK_MAP = """
 SELECT dr.id, m.task_id, m.length FROM dag_run dr
 JOIN task_map m ON m.dag_id = dr.dag_id AND m.run_id = dr.run_id
 WHERE dr.id IN :ids AND m.task_id IN :tasks AND m.map_index = -1
 """
+"""For such runs with mapped tasks: the length of what each task expands over."""
+
 # A mapped producer's size is the number of its results. No value is read.
 SIZES_IN_XCOM = """
 SELECT dag_run_id, task_id, CASE WHEN MAX(map_index) >= 0 THEN COUNT(*) ELSE MAX({length}) END
 FROM {table} WHERE dag_run_id IN :ids AND task_id IN :tasks AND "key" = 'return_value'
 GROUP BY dag_run_id, task_id
 """
+"""For such runs with mapped tasks: how many results there are. No value is read."""
+
 SIZES_IN_XCOM_V2 = """
 SELECT dr.id, ti.task_id,
        CASE WHEN MAX(ti.region_index) >= 0 THEN COUNT(*) ELSE MAX(x.mapped_length) END
@@ -60,6 +73,7 @@ JOIN xcom_v2 x ON x.task_instance_id = ti.id AND x."key" = 'return_value'
 WHERE dr.id IN :ids AND ti.task_id IN :tasks AND ti.working_set = TRUE
 GROUP BY dr.id, ti.task_id
 """
+"""For such runs with mapped tasks: the same count, from Airflow 3.4's table."""
 
 
 class _Record(NamedTuple):

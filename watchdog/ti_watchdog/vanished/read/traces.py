@@ -2,20 +2,19 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import as_utc
 from ti_watchdog.vanished.model import Run
 from ti_watchdog.vanished.read import log
-from ti_watchdog.vanished.read.log import Entry, Operation
-
-CLEAN_UP = "cli_cleanup_tables"
-# Airflow 2 only. Its run list logs `action_muldelete` too, beside `dagrun.delete`.
-UI_ROW_DELETES = ("taskinstance.delete", "action_muldelete")
-UI_RUN_DELETE = "dagrun.delete"
-DAG_DELETES = ("delete", "delete_dag", "api.delete_dag", "ui.delete_dag", "cli_dag_delete")
+from ti_watchdog.vanished.residue import (
+    CLEAN_UP,
+    DAG_DELETES,
+    UI_ROW_DELETES,
+    UI_RUN_DELETE,
+    Traces,
+)
 
 # _airflow_deleted__task_instance__20260105100003
 ARCHIVE_TABLE = re.compile(r"_airflow_deleted__task_instance__(\d{14})")
@@ -24,24 +23,21 @@ EARLIER_RUNS_READ = 3
 EARLIER_RUNS = (
     "SELECT run_id FROM dag_run WHERE dag_id = :dag_id AND id < :id ORDER BY id DESC LIMIT :most"
 )
+"""For a run that may have lost a row: the three runs of its DAG before it."""
+
 EARLIEST_START = """
 SELECT MIN(start_date) FROM task_instance {index} WHERE dag_id = :dag_id AND run_id IN :run_ids
 """
+"""For a run that may have lost a row: whether older rows of those runs have survived."""
+
 SURVIVING_TRIGGERS = 'SELECT id FROM "trigger" WHERE id IN :ids'
+"""For a missing row that was deferred: whether its trigger is gone too."""
+
 FIRST_TRIGGER = 'SELECT MIN(id) FROM "trigger"'
+"""For a run that may have lost a row: the oldest trigger that is left."""
+
 SUBDAG_RUNS = "SELECT dag_id FROM dag_run WHERE dag_id IN :dag_ids AND run_id = :run_id"
-
-
-@dataclass(frozen=True, slots=True)
-class Traces:
-    clean_ups: tuple[datetime, ...] = ()
-    deletes: tuple[Operation, ...] = ()
-    first_log_entry: Entry | None = None
-    earlier_runs_started: datetime | None = None
-    """The earliest start among the rows of the DAG's few runs before this one."""
-    surviving_triggers: frozenset[int] = frozenset()
-    first_trigger: int | None = None
-    subdags_with_run: frozenset[str] = frozenset()
+"""For a missing row of a SubDAG's operator: whether the SubDAG still has its run."""
 
 
 def read_traces(

@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import NamedTuple
 
-from ti_watchdog.incident import Json
 from ti_watchdog.vanished.detect.case import Case
+from ti_watchdog.vanished.evidence import RunGraph
 from ti_watchdog.vanished.model import FINISHED, IN_FLIGHT, NO_STATE, Key, Row
-from ti_watchdog.vanished.structure import Task
+from ti_watchdog.vanished.structure import Task, descendants
 from ti_watchdog.vanished.terms import Outcome
 
 HAS_RUN = frozenset({"success", "failed", *IN_FLIGHT})
@@ -22,7 +22,7 @@ SATISFIED_BY = {
 MOST_INDEXES_IN_GRAPH = 1000
 
 
-class Impact(NamedTuple):
+class Affected(NamedTuple):
     ran_without_upstream: tuple[str, ...]
     stranded: tuple[str, ...]
 
@@ -34,7 +34,7 @@ class Aftermath:
         self._missing = missing
         self._undone = undone
         self._tasks = case.structure.current.tasks if case.structure.current else {}
-        self._impacts: dict[str, Impact] = {}
+        self._affected: dict[str, Affected] = {}
         self.rows_by_task: dict[str, dict[Key, Row]] = {}
         for key, row in case.rows.items():
             self.rows_by_task.setdefault(key.task_id, {})[key] = row
@@ -56,18 +56,20 @@ class Aftermath:
         has_failed_task = any(state in self.state_counts for state in FAILED)
         return Outcome.FAILED if has_failed_task else Outcome.FAILED_WITHOUT_FAILED_TASK
 
-    def impact(self, task_id: str) -> Impact:
-        if task_id not in self._impacts:
+    def affected_by(self, task_id: str) -> Affected:
+        if task_id not in self._affected:
             ran = self._reachable(task_id, lambda child: bool(HAS_RUN & self._states_of(child)))
             stranded = self._reachable(task_id, self._blocked.__contains__)
-            self._impacts[task_id] = Impact(ran if task_id in self._undone else (), stranded)
-        return self._impacts[task_id]
+            self._affected[task_id] = Affected(ran if task_id in self._undone else (), stranded)
+        return self._affected[task_id]
 
-    def graph(self) -> Json:
+    def graph(self) -> RunGraph:
         lost: dict[str, list[int]] = {}
         for key in sorted(self._missing):
             lost.setdefault(key.task_id, []).append(key.map_index)
-        ran = {child for task_id in lost for child in self.impact(task_id).ran_without_upstream}
+        ran = {
+            child for task_id in lost for child in self.affected_by(task_id).ran_without_upstream
+        }
         return {
             "tasks": [
                 {
@@ -118,14 +120,7 @@ class Aftermath:
         return bool(stuck)
 
     def _reachable(self, task_id: str, is_affected: Callable[[str], bool]) -> tuple[str, ...]:
-        reached: set[str] = set()
-        pending = self._children(task_id)
-        while pending:
-            child = pending.pop()
-            if child not in reached and is_affected(child):
-                reached.add(child)
-                pending += self._children(child)
-        return tuple(sorted(reached))
+        return tuple(sorted(descendants(self._tasks, [task_id], is_affected)))
 
     def _children(self, task_id: str) -> list[str]:
         task = self._tasks.get(task_id)

@@ -5,105 +5,89 @@ from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 
-from ti_watchdog.incident import Confidence, Incident, Json, Kind, Status, incident_id
+from ti_watchdog.incident import Confidence, Incident, Kind, Status, incident_id
+from ti_watchdog.metadb.jobs import as_evidence
 from ti_watchdog.timestamps import iso
-from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.detect.judge import Loss
+from ti_watchdog.vanished.evidence import (
+    Impact,
+    LastSeen,
+    LossEvidence,
+    LossIncident,
+    Progress,
+    RunFacts,
+    TaskCounts,
+)
 from ti_watchdog.vanished.model import IN_FLIGHT, Key, Row, RunRef
 from ti_watchdog.vanished.report.aftermath import HAS_RUN, Aftermath
 from ti_watchdog.vanished.report.recovery import recovery_for
-from ti_watchdog.vanished.terms import Outcome, Resolution
+from ti_watchdog.vanished.terms import OUTCOME_WORDS, Outcome, Resolution
+from ti_watchdog.words import counted
 
 MOST_TASKS_NAMED = 50
 MOST_EVENTS_SHOWN = 20
-MOST_JOBS_SHOWN = 20
-OUTCOME_TEXT = {
-    Outcome.RUN_ACTIVE: "the run is still active",
-    Outcome.SILENT_SUCCESS: "the run succeeded without it",
-    Outcome.FAILED_WITHOUT_FAILED_TASK: "the run failed with no failed task",
-    Outcome.FAILED: "the run failed",
-    Outcome.STRANDED: "the run can never end and holds a max_active_runs slot",
+# A summary stands alone in a log or a message, so it says more of these two.
+OUTCOME_IN_SUMMARY = OUTCOME_WORDS | {
+    Outcome.STRANDED: f"{OUTCOME_WORDS[Outcome.STRANDED]} and holds a max_active_runs slot",
     Outcome.RECREATED: "its row has been created again",
 }
 
 
 def loss_id(run: RunRef, key: Key) -> str:
     iteration = (key.iteration,) if key.iteration else ()
-    return incident_id(Kind.VANISHED, *run, key.task_id, key.map_index, *iteration)
+    return incident_id(
+        Kind.VANISHED, run.id, run.dag_id, run.run_id, key.task_id, key.map_index, *iteration
+    )
 
 
-def key_of(incident: Incident) -> Key:
+def key_of(incident: LossIncident) -> Key:
     assert incident.task_id is not None
     assert incident.map_index is not None
     return Key(incident.task_id, incident.map_index, incident.evidence.get("iteration", 0))
 
 
-def resolved(incident: Incident, resolution: Resolution) -> Incident:
+def resolved(incident: LossIncident, resolution: Resolution) -> LossIncident:
     return replace(incident, status=Status.RESOLVED, resolution=resolution.value)
 
 
-def had_succeeded(case: Case, key: Key) -> bool:
-    if events := case.events_of(key):
-        return events[-1].name == "success"
-    row = case.remembered(key)
-    return bool(row and row.state == "success")
-
-
-class Reporter:
+class IncidentWriter:
     def __init__(self, aftermath: Aftermath, now: datetime) -> None:
         self._aftermath = aftermath
         self._case = aftermath.case
         self._now = now
-        self._progress_by_task: dict[tuple[str, bool], Json] = {}
+        self._progress_by_task: dict[tuple[str, bool], Progress] = {}
 
-    def opened(self, loss: Loss) -> Incident:
-        case, key = self._case, loss.key
-        row = case.remembered(key)
-        trigger_id = row and row.trigger_id
-        evidence = {
-            **({"iteration": key.iteration} if key.iteration else {}),
-            "witnesses": [witness.value for witness in loss.witnesses],
-            "reasons": list(loss.reasons),
-            "last_seen": self._last_seen(key),
-            "trigger": {"id": trigger_id, "gone": trigger_id not in case.traces.surviving_triggers}
-            if trigger_id
-            else None,
-            "task_counts": self._task_counts,
-            "log_events": [
-                {"at": iso(event.at), "event": event.name, "try_number": event.try_number}
-                for event in case.events_of(key)[-MOST_EVENTS_SHOWN:]
-            ],
-            "jobs": [job.to_json() for job in case.jobs[:MOST_JOBS_SHOWN]],
-        }
-        incident = Incident(
-            id=loss_id(case.run.ref, key),
+    def opened(self, loss: Loss) -> LossIncident:
+        run, key = self._case.run.ref, loss.key
+        incident: LossIncident = Incident(
+            id=loss_id(run, key),
             kind=Kind.VANISHED,
             confidence=loss.confidence,
             detected_at=self._now,
             summary="",
-            dag_id=case.run.ref.dag_id,
-            run_id=case.run.ref.run_id,
+            dag_id=run.dag_id,
+            run_id=run.run_id,
             task_id=key.task_id,
             map_index=key.map_index,
             cause=loss.cause.value,
-            group=case.run.ref.group,
-            evidence=evidence,
+            group=run.group,
+            evidence=self._evidence(loss),
         )
         return self.updated(incident)
 
-    def updated(self, incident: Incident) -> Incident:
+    def updated(self, incident: LossIncident) -> LossIncident:
         """What was seen at the time stays; the run, the impact and the recovery move on."""
-        outcome = self._aftermath.outcome
-        ran = self._aftermath.impact(key_of(incident).task_id).ran_without_upstream
+        key, outcome = key_of(incident), self._aftermath.outcome
+        ran = self._aftermath.affected_by(key.task_id).ran_without_upstream
         return replace(
             incident,
             outcome=outcome.value,
             summary=_summary(incident, outcome, len(ran)),
-            evidence=incident.evidence | self.progress(key_of(incident)),
+            evidence={**incident.evidence, **self.progress(key)},
         )
 
-    def row_back(self, incident: Incident) -> Incident:
-        evidence = incident.evidence | {"run": self._run}
+    def row_back(self, incident: LossIncident) -> LossIncident:
+        evidence: LossEvidence = {**incident.evidence, "run": self._run}
         if ran := self._ran_before_it(incident):
             evidence["warning"] = (
                 f"The row is back, but {', '.join(ran)} ran without it and did not run again."
@@ -116,7 +100,7 @@ class Reporter:
             evidence=evidence,
         )
 
-    def progress(self, key: Key) -> Json:
+    def progress(self, key: Key) -> Progress:
         task = key.task_id, bool(key.iteration)
         if task not in self._progress_by_task:
             self._progress_by_task[task] = {
@@ -126,8 +110,32 @@ class Reporter:
             }
         return self._progress_by_task[task]
 
+    def _evidence(self, loss: Loss) -> LossEvidence:
+        case, key = self._case, loss.key
+        row = case.remembered(key)
+        trigger_id = row.trigger_id if row else None
+        progress = self.progress(key)
+        seen: LossEvidence = {
+            "witnesses": [witness.value for witness in loss.witnesses],
+            "reasons": list(loss.reasons),
+            "last_seen": self._last_seen(key),
+            "trigger": {"id": trigger_id, "gone": trigger_id not in case.traces.surviving_triggers}
+            if trigger_id
+            else None,
+            "task_counts": self._task_counts,
+            "log_events": [
+                {"at": iso(event.at), "event": event.name, "try_number": event.try_number}
+                for event in case.events_of(key)[-MOST_EVENTS_SHOWN:]
+            ],
+            "jobs": as_evidence(case.jobs),
+            "run": progress["run"],
+            "impact": progress["impact"],
+            "recovery": progress["recovery"],
+        }
+        return {"iteration": key.iteration, **seen} if key.iteration else seen
+
     @cached_property
-    def _run(self) -> Json:
+    def _run(self) -> RunFacts:
         run = self._case.run
         return {
             "id": run.ref.id,
@@ -139,7 +147,7 @@ class Reporter:
         }
 
     @cached_property
-    def _task_counts(self) -> Json:
+    def _task_counts(self) -> TaskCounts:
         before = None
         if recollection := self._case.recollection:
             before = Counter(
@@ -147,14 +155,14 @@ class Reporter:
                 for key, row in recollection.rows.items()
             )
         return {
-            "before": before and dict(sorted(before.items())),
-            "before_total": before and before.total(),
+            "before": None if before is None else dict(sorted(before.items())),
+            "before_total": None if before is None else before.total(),
             "after": self._aftermath.state_counts,
             "after_total": len(self._case.rows),
         }
 
-    def _impact(self, key: Key) -> Json:
-        ran, stranded = self._aftermath.impact(key.task_id)
+    def _impact(self, key: Key) -> Impact:
+        ran, stranded = self._aftermath.affected_by(key.task_id)
         can_never_end = self._aftermath.outcome is Outcome.STRANDED
         return {
             "ran_without_upstream": list(ran[:MOST_TASKS_NAMED]),
@@ -166,7 +174,7 @@ class Reporter:
             "max_active_runs": self._case.max_active_runs,
         }
 
-    def _last_seen(self, key: Key) -> Json | None:
+    def _last_seen(self, key: Key) -> LastSeen | None:
         recollection, row = self._case.recollection, self._case.remembered(key)
         if not recollection or not row:
             return None
@@ -187,11 +195,11 @@ class Reporter:
             "try_number": row.try_number,
         }
 
-    def _ran_before_it(self, incident: Incident) -> list[str]:
+    def _ran_before_it(self, incident: LossIncident) -> list[str]:
         key = key_of(incident)
         row = self._case.rows.get(key)
         done_at = row and row.end_date
-        earlier = incident.evidence.get("impact", {}).get("ran_without_upstream", [])
+        earlier = incident.evidence["impact"]["ran_without_upstream"]
 
         def ran_too_early(child: Row) -> bool:
             if done_at is None:
@@ -202,15 +210,17 @@ class Reporter:
 
         return [
             task_id
-            for task_id in sorted({*earlier, *self._aftermath.impact(key.task_id)[0]})
+            for task_id in sorted(
+                {*earlier, *self._aftermath.affected_by(key.task_id).ran_without_upstream}
+            )
             if any(map(ran_too_early, self._aftermath.rows_by_task.get(task_id, {}).values()))
         ][:MOST_TASKS_NAMED]
 
 
-def _summary(incident: Incident, outcome: Outcome, tasks_ran: int = 0) -> str:
+def _summary(incident: LossIncident, outcome: Outcome, tasks_ran: int = 0) -> str:
     verb = "vanished" if incident.confidence is Confidence.CONFIRMED else "may have vanished"
-    ran = f", {tasks_ran:,} downstream task{'s' * (tasks_ran > 1)} ran anyway" * bool(tasks_ran)
+    ran = f", {counted(tasks_ran, 'downstream task')} ran anyway" if tasks_ran else ""
     return (
         f"Task {key_of(incident)} {verb} from run {incident.run_id} of {incident.dag_id}{ran}, "
-        f"and {OUTCOME_TEXT[outcome]}."
+        f"and {OUTCOME_IN_SUMMARY[outcome]}."
     )

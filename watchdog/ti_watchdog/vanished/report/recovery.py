@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from urllib.parse import quote
 
 from ti_watchdog.incident import Json
+from ti_watchdog.vanished.evidence import Recovery, RecoveryStep
 from ti_watchdog.vanished.model import FINISHED, NO_STATE, UNMAPPED, Key
 from ti_watchdog.vanished.report.aftermath import HAS_RUN, Aftermath
+from ti_watchdog.vanished.structure import descendants
 from ti_watchdog.vanished.terms import Outcome
 
 CURL = 'curl --fail-with-body -sS -X {method} "$AIRFLOW_URL"{path} -H "{authorization}"'
@@ -25,7 +27,7 @@ MOST_RERUNS_NAMED = 50
 
 @dataclass(slots=True)
 class Plan:
-    steps: list[Json] = field(default_factory=list)
+    steps: list[RecoveryStep] = field(default_factory=list)
     reruns: set[str] = field(default_factory=set)
 
     def add(self, text: str, *commands: str) -> None:
@@ -33,7 +35,7 @@ class Plan:
         self.steps.append({"text": text, "command": " && ".join(commands) or None})
 
 
-def recovery_for(aftermath: Aftermath, key: Key) -> Json:
+def recovery_for(aftermath: Aftermath, key: Key) -> Recovery:
     """The same for every lost index of one task."""
     planner = _Planner(aftermath, key)
     plan = planner.plan()
@@ -53,7 +55,7 @@ class _Planner:
         self._rows = aftermath.rows_by_task
         self._tasks = self._case.structure.current.tasks if self._case.structure.current else {}
         self._key = key
-        self._stranded = set(aftermath.impact(key.task_id).stranded)
+        self._stranded = set(aftermath.affected_by(key.task_id).stranded)
         self._plan = Plan()
 
     def plan(self) -> Plan:
@@ -174,18 +176,8 @@ class _Planner:
 
     def _to_clear_below(self, task_ids: list[str]) -> list[str]:
         """The tasks downstream that ran or were skipped. Those that wait go on by themselves."""
-        reached: set[str] = set()
-        pending = [*task_ids]
-        while pending:
-            task = self._tasks.get(pending.pop())
-            children = set(task.downstream if task else ()) - reached
-            reached |= children
-            pending += children
-        return sorted(
-            task_id
-            for task_id in reached
-            if task_id in self._rows and task_id in self._tasks and not self._waits(task_id)
-        )
+        below = descendants(self._tasks, task_ids)
+        return sorted(task for task in below if task in self._rows and not self._waits(task))
 
     def _may_yet_run(self, task_id: str) -> bool:
         """Between now and the moment that someone runs the commands."""

@@ -1,1 +1,1 @@
-"""The check that polls active runs. check.py has a poll's steps in order."""
+"""The check that polls active runs. poll.py has a poll's steps in order."""

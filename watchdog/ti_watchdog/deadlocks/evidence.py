@@ -1,0 +1,106 @@
+"""The evidence of a deadlock, and of a long lock wait.
+
+The field names are public. A field that is added must be `NotRequired`: stored incidents lack it.
+"""
+
+from typing import Annotated, Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from ti_watchdog.evidence import (
+    DagId,
+    Host,
+    InSchema,
+    Name,
+    Plain,
+    Prose,
+    RunId,
+    TaskId,
+    Text,
+    Time,
+    User,
+)
+
+COMPONENTS = ["scheduler", "triggerer", "api-server", "worker", "dag-processor", "unknown"]
+
+Completeness = Literal["complete", "partial", "headings", "failed"]
+
+
+class LockedRow(TypedDict, total=False):
+    """The identifiers that the index record holds. A value that InnoDB cut short ends in …."""
+
+    id: Plain
+    dag_id: DagId
+    run_id: RunId
+    task_id: TaskId
+    map_index: int
+    dag_run_id: int
+    trigger_id: int | None
+    state: Plain | None
+
+
+class LockFacts(TypedDict):
+    schema: Annotated[str, Name("schema")] | None
+    table: Prose
+    index: Prose | None
+    mode: Plain
+    scope: Plain
+    rows: list[LockedRow]
+
+
+class StatementFacts(TypedDict):
+    statement: Annotated[str, Text.SQL] | None
+    """With every value masked but identifiers and states."""
+    component: Annotated[Plain, InSchema(enum=COMPONENTS)]
+    operation: Plain
+    description: Plain
+
+
+class Party(StatementFacts):
+    """A transaction in a deadlock, or on either side of a lock wait."""
+
+    trx_id: Plain | None
+    thread_id: int | None
+    host: Host | None
+    user: User | None
+    active_seconds: int | None
+    row_locks: int | None
+
+
+class DeadlockedParty(Party):
+    holds: list[LockFacts]
+    waits_for: LockFacts | None
+    blocked_by: int | None
+    """A place in transactions, from 1."""
+
+
+class Blocker(Party):
+    idle: bool
+    guessed: bool
+    """The server did not name it, so it is the oldest transaction that holds a lock."""
+
+
+class LockWait(TypedDict):
+    seen_at: Time
+    waited_seconds: int
+    table: Prose | None
+    waiter: Party
+    blocker: Blocker | None
+
+
+class DeadlockEvidence(TypedDict):
+    occurred_at: Time | None
+    time_zone_assumed: bool
+    signature: Plain
+    table: Prose | None
+    victim: int | None
+    """A place in transactions, from 1."""
+    transactions: list[DeadlockedParty]
+    other_locks: list[LockFacts]
+    advice: list[Plain]
+    source: Plain
+    parsed: Completeness
+    unparsed_lines: list[Prose]
+    before_start: NotRequired[bool]
+    """It happened before the daemon started. A saved text gives neither this nor lock_waits."""
+    lock_waits: NotRequired[list[LockWait]]

@@ -1,0 +1,131 @@
+"""What a deadlock, its locks and its transactions show to a person."""
+
+from collections.abc import Iterator
+
+from ti_watchdog import words
+from ti_watchdog.deadlocks.evidence import (
+    DeadlockedParty,
+    DeadlockEvidence,
+    LockedRow,
+    LockFacts,
+    Party,
+)
+from ti_watchdog.view import Fact, IncidentView, Section, known
+
+SOURCES = {
+    "status": "SHOW ENGINE INNODB STATUS",
+    "error_log_file": "the server's error log",
+    "error_log_table": "performance_schema.error_log",
+    "text": "a saved text",
+}
+PARSED = {
+    "partial": "The report is incomplete",
+    "headings": "The server logged only the report's headings",
+    "failed": "The report could not be parsed",
+}
+MODES = {"X": "exclusive", "S": "shared", "IX": "intention exclusive", "IS": "intention shared"}
+SCOPES = {
+    "record": "row lock",
+    "next_key": "row and gap lock",
+    "gap": "gap lock",
+    "insert_intention": "insert intention",
+    "table": "table lock",
+}
+
+
+class DeadlockView(IncidentView[DeadlockEvidence]):
+    title = "Deadlock"
+    evidence_type = DeadlockEvidence
+
+    def facts(self) -> list[Fact]:
+        found = self.evidence
+        zone = "(the text names no time zone)" if found["time_zone_assumed"] else "UTC"
+        return known(
+            ("Signature", found["signature"]),
+            ("Occurred", found["occurred_at"] and f"{words.moment(found['occurred_at'])} {zone}"),
+            ("Victim", f"transaction {found['victim']}" if found["victim"] else "not named"),
+            ("Read from", SOURCES.get(found["source"])),
+            ("Note", PARSED.get(found["parsed"])),
+            ("Note", found.get("before_start") and "It happened before the watchdog started"),
+            *(("Also held", lock_text(lock)) for lock in found["other_locks"]),
+        )
+
+    def thing(self) -> str:
+        return self.evidence["table"] or "unknown table"
+
+    def verdict(self) -> str:
+        return self.evidence["signature"]
+
+    def dag_in_totals(self) -> str:
+        """None, as it is chance which DAG's row was locked."""
+        return ""
+
+    def details(self) -> Iterator[Section]:
+        found = self.evidence
+        for place, party in enumerate(found["transactions"], 1):
+            fate = ", rolled back" if place == found["victim"] else ""
+            yield _section(f"Transaction {place}{fate}", party, deadlocked_facts(party))
+        for wait in found.get("lock_waits", []):
+            if blocker := wait["blocker"]:
+                title = f"Blocker of a {wait['waited_seconds']} s wait shortly before"
+                yield _section(title, blocker, party_facts(blocker))
+        yield Section("Lines that were not understood, redacted", code=found["unparsed_lines"])
+
+    def advice(self) -> list[str]:
+        return self.evidence["advice"]
+
+
+def party_facts(party: Party) -> list[Fact]:
+    seconds = party["active_seconds"]
+    session = words.joined(
+        party["trx_id"] and f"transaction {party['trx_id']}",
+        party["thread_id"] and f"thread {party['thread_id']}",
+        party["user"] and f"{party['user']}@{party['host']}",
+        seconds is not None and f"active for {seconds} s",
+    )
+    return known(("Issued by", issuer(party)), ("Session", session))
+
+
+def deadlocked_facts(party: DeadlockedParty) -> list[Fact]:
+    return party_facts(party) + known(
+        *(("Holds", lock_text(lock)) for lock in party["holds"]),
+        ("Waits for", party["waits_for"] and lock_text(party["waits_for"])),
+    )
+
+
+def issuer(party: Party) -> str:
+    """Who runs a statement."""
+    if party["component"] == "unknown":
+        return "unknown"
+    return f"{party['component']}: {party['operation']}"
+
+
+def lock_text(lock: LockFacts) -> str:
+    rows = "; ".join(map(locked_row, lock["rows"]))
+    return f"{lock_kind(lock)} on {lock_place(lock)}" + (f" ({rows})" if rows else "")
+
+
+def lock_kind(lock: LockFacts) -> str:
+    return f"{MODES.get(lock['mode'], lock['mode'])} {SCOPES.get(lock['scope'], 'lock')}"
+
+
+def lock_place(lock: LockFacts) -> str:
+    return f"{lock['table']}.{lock['index']}" if lock["index"] else lock["table"]
+
+
+def locked_row(row: LockedRow) -> str:
+    task = words.task_name(row.get("task_id"), row.get("map_index"))
+    names = " / ".join(filter(None, (row.get("dag_id"), row.get("run_id"), task)))
+    others: dict[str, str | int | None] = {
+        "trigger": row.get("trigger_id"),
+        "run": row.get("dag_run_id"),
+        "state": row.get("state"),
+        "task instance": None if task else row.get("id"),
+    }
+    details = (f"{label} {value}" for label, value in others.items() if value is not None)
+    return words.joined(names, *details)
+
+
+def _section(title: str, party: Party, facts: list[Fact]) -> Section:
+    code = [party["statement"]] if party["statement"] else []
+    return Section(title, facts, code=code, language="sql")

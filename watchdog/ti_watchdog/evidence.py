@@ -1,0 +1,76 @@
+"""The types from which each kind of incident builds its evidence.
+
+Every text field says what it holds. Anonymizing and the JSON Schema both go by these marks, and
+a test refuses a field that is a bare `str`.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Annotated, Any
+
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic reads only this one.
+
+
+@dataclass(frozen=True, slots=True)
+class Name:
+    """One of the site's own names. An anonymized export has a stand-in, such as `dag_1`."""
+
+    of: str
+    unless: re.Pattern[str] | None = None
+    """Names that Airflow made, and that say nothing about their owner."""
+    may_have_index: bool = False
+    """As in `load[3]`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Dropped:
+    """Quotes names in more ways than can be found again, so an anonymized export leaves it out."""
+
+    empty: object
+
+
+class Text(Enum):
+    PLAIN = auto()
+    """Holds no name: a term, a time, or a sentence that is always the same."""
+    PROSE = auto()
+    """May quote the incident's names."""
+    SQL = auto()
+
+
+Mark = Name | Dropped | Text
+
+
+class InSchema:
+    """More keywords for a field's JSON Schema."""
+
+    def __init__(self, **keywords: object) -> None:
+        self._keywords = keywords
+
+    def __get_pydantic_json_schema__(self, field: Any, describe: Callable[[Any], Any]) -> Any:
+        return describe(field) | self._keywords
+
+
+DAG, TASK = Name("dag"), Name("task")
+RUN = Name(
+    "run", re.compile(r"(?:scheduled|manual|backfill|(?:asset|dataset)_triggered)__[\dT:.+-]+…?")
+)
+
+Plain = Annotated[str, Text.PLAIN]
+Prose = Annotated[str, Text.PROSE]
+Time = Annotated[Plain, InSchema(format="date-time")]
+DagId = Annotated[str, DAG]
+RunId = Annotated[str, RUN]
+TaskId = Annotated[str, TASK]
+Host = Annotated[str, Name("host")]
+User = Annotated[str, Name("user")]
+
+
+class LiveJob(TypedDict):
+    """A scheduler, triggerer or DAG processor that was alive."""
+
+    id: int
+    component: Plain
+    hostname: Host | None
+    heartbeat_age_seconds: float

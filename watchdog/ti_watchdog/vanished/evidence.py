@@ -1,0 +1,122 @@
+"""The evidence of a lost task instance, and the task graph that is stored once for its run.
+
+The field names are public. A field that is added must be `NotRequired`: stored incidents lack it.
+"""
+
+from typing import Annotated, NotRequired, cast
+
+from typing_extensions import TypedDict
+
+from ti_watchdog.evidence import Dropped, InSchema, LiveJob, Name, Plain, Prose, TaskId, Time
+from ti_watchdog.incident import Incident, Kind
+from ti_watchdog.vanished.terms import Witness
+
+
+class LastSeen(TypedDict):
+    at: Time
+    state: Plain | None
+    """Null if it may have changed unseen."""
+    state_read_at: Time | None
+    try_number: int
+
+
+class LastTrigger(TypedDict):
+    id: int
+    gone: bool
+
+
+class TaskCounts(TypedDict):
+    """The run's rows by state, at the poll before and when the loss was found."""
+
+    before: dict[str, int] | None
+    before_total: int | dict[str, int] | None
+    """An earlier release wrote an empty object where it meant 0."""
+    after: dict[str, int]
+    after_total: int
+
+
+class LogEvent(TypedDict):
+    at: Time
+    event: Plain
+    try_number: int | None
+
+
+class RunFacts(TypedDict):
+    id: int
+    state: Plain | None
+    run_type: Plain
+    logical_date: Time | None
+    start_date: Time | None
+    end_date: Time | None
+
+
+class Impact(TypedDict):
+    """A list names at most 50 tasks; the total beside it counts all."""
+
+    ran_without_upstream: list[TaskId]
+    ran_without_upstream_total: int
+    stranded: list[TaskId]
+    stranded_total: int
+    can_never_end: bool
+    holds_max_active_runs_slot: bool
+    max_active_runs: int | None
+
+
+class RecoveryStep(TypedDict):
+    text: Prose
+    command: Prose | None
+
+
+class Recovery(TypedDict):
+    airflow_release: Plain
+    steps: Annotated[list[RecoveryStep], Dropped([])]
+    reruns: list[Annotated[str, Name("task", may_have_index=True)]]
+    reruns_total: int
+
+
+class Progress(TypedDict):
+    """What moves on with the run."""
+
+    run: RunFacts
+    impact: Impact
+    recovery: Recovery
+
+
+class LossEvidence(Progress):
+    iteration: NotRequired[int]
+    """The pass of a loop, from Airflow 3.4."""
+    witnesses: list[Annotated[Plain, InSchema(enum=list(Witness))]]
+    reasons: list[Prose]
+    last_seen: LastSeen | None
+    """Null if this copy never saw the row."""
+    trigger: LastTrigger | None
+    """Null unless the row was last seen with a trigger."""
+    task_counts: TaskCounts
+    log_events: list[LogEvent]
+    """The row's last 20."""
+    jobs: list[LiveJob]
+    warning: NotRequired[Prose]
+    """The row is back, but children ran without it."""
+
+
+class GraphTask(TypedDict):
+    task_id: TaskId
+    downstream: list[TaskId]
+    states: dict[str, int]
+    lost: list[int]
+    """Map indexes."""
+    mapped: bool
+    ran_without_upstream: bool
+    stranded: bool
+
+
+class RunGraph(TypedDict):
+    tasks: list[GraphTask]
+
+
+LossIncident = Incident[LossEvidence]
+
+
+def as_loss(stored: Incident) -> LossIncident:
+    assert stored.kind is Kind.VANISHED
+    return cast(LossIncident, stored)

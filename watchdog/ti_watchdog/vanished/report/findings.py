@@ -1,0 +1,98 @@
+"""A run's changes as findings: its incidents, the counters that they move, and its graph."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+from datetime import datetime
+
+from ti_watchdog.checks import Findings
+from ti_watchdog.incident import Confidence, Incident, Status
+from ti_watchdog.vanished.detect.case import Case
+from ti_watchdog.vanished.detect.judge import Loss, lacks_row
+from ti_watchdog.vanished.evidence import LossIncident, as_loss
+from ti_watchdog.vanished.metrics import EXPLAINED, LAST_LOSS_KEY, VANISHED
+from ti_watchdog.vanished.reconcile import Changes, Reported
+from ti_watchdog.vanished.report.aftermath import Aftermath
+from ti_watchdog.vanished.report.incidents import IncidentWriter, key_of, resolved
+from ti_watchdog.vanished.terms import Resolution
+
+
+class RunReport:
+    """Storing the result of `updates` or `openings` twice changes nothing."""
+
+    def __init__(self, case: Case, before: Reported, changes: Changes, now: datetime) -> None:
+        self.case = case
+        self.before = before
+        self.changes = changes
+        self._now = now
+        self._aftermath = Aftermath(case, changes.missing, changes.undone)
+        self._writer = IncidentWriter(self._aftermath, now)
+        self._new_keys = {loss.key for loss in changes.new}
+        self.after = Reported(changes.missing, changes.excused, self._digest())
+        self._has_moved = self.after.digest != before.digest or bool(changes.ended)
+
+    @property
+    def outdates_stored(self) -> bool:
+        """Whether the run has stored incidents, and they need `updates`."""
+        return bool(self.before.digest) and self._has_moved
+
+    def updates(self, stored: Iterable[Incident]) -> Findings:
+        earlier = (each for each in map(as_loss, stored) if key_of(each) not in self._new_keys)
+        return Findings([self._moved_on(each) for each in earlier])
+
+    def openings(self, losses: Iterable[tuple[Loss, Incident | None]]) -> Findings:
+        """Each new loss comes with the stored incident of that row, if there is one."""
+        findings = Findings()
+        for loss, stored in losses:
+            self._open(findings, loss, as_loss(stored) if stored else None)
+        return findings
+
+    def closing(self) -> Findings:
+        """To be stored together with `after`, and so exactly once."""
+        findings = Findings()
+        for removal, count in self.changes.removals.items():
+            findings.counts[EXPLAINED, (removal.value,)] += count
+        for loss in self.changes.made_anew:
+            incident = self._writer.opened(loss)
+            findings.incidents += [incident, self._writer.row_back(incident)]
+            self._count(findings, incident)
+        if self.changes.new or self.changes.made_anew or self._has_moved:
+            findings.graphs[self.case.run.ref.group] = self._aftermath.graph()
+        return findings
+
+    def _moved_on(self, stored: LossIncident) -> LossIncident:
+        key = key_of(stored)
+        if not lacks_row(key, self.case.indexes):
+            return self._writer.row_back(stored)
+        if resolution := self.changes.ended.get(key):
+            return resolved(stored, resolution)
+        return self._writer.updated(stored)
+
+    def _open(self, findings: Findings, loss: Loss, stored: LossIncident | None) -> None:
+        incident = self._writer.opened(loss)
+        if stored and stored.status is not Status.RESOLVED:
+            if stored.confidence in (Confidence.CONFIRMED, loss.confidence):
+                findings.incidents.append(self._writer.updated(stored))
+                return
+            last_seen = incident.evidence["last_seen"] or stored.evidence["last_seen"]
+            incident = replace(incident, evidence={**incident.evidence, "last_seen": last_seen})
+        findings.incidents.append(incident)
+        self._count(findings, incident)
+
+    def _count(self, findings: Findings, incident: Incident) -> None:
+        if incident.confidence is Confidence.CONFIRMED and incident.cause:
+            findings.counts[VANISHED, (incident.cause,)] += 1
+            findings.save[LAST_LOSS_KEY] = self._now.timestamp()
+
+    def _digest(self) -> str:
+        if not self.changes.missing:
+            return ""
+        keys = sorted(self.changes.missing)
+        one_of_each = {(key.task_id, bool(key.iteration)): key for key in keys}
+        progress = [self._writer.progress(key) for key in one_of_each.values()]
+        return hashlib.sha256(json.dumps([self._aftermath.outcome, progress]).encode()).hexdigest()
+
+
+def of_deleted_run(stored: Iterable[Incident]) -> Findings:
+    return Findings([resolved(as_loss(each), Resolution.RUN_DELETED) for each in stored])

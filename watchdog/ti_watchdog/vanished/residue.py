@@ -1,0 +1,51 @@
+"""What outlives a row: its events and earlier tries, and traces of whatever removed it."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple
+
+# Events of Airflow's log.
+CLEAN_UP = "cli_cleanup_tables"
+# Airflow 2 only. Its run list logs `action_muldelete` too, beside `dagrun.delete`.
+UI_ROW_DELETES = ("taskinstance.delete", "action_muldelete")
+UI_RUN_DELETE = "dagrun.delete"
+DAG_DELETES = ("delete", "delete_dag", "api.delete_dag", "ui.delete_dag", "cli_dag_delete")
+
+
+class Event(NamedTuple):
+    at: datetime
+    name: str
+    try_number: int | None
+
+
+class Operation(NamedTuple):
+    """Something that a person or a job asked for. It shows intent, not success."""
+
+    at: datetime
+    name: str
+    dag_id: str | None
+    task_id: str | None
+    run_id: str | None
+
+
+class Entry(NamedTuple):
+    id: int
+    at: datetime | None
+
+
+class ArchivedTry(NamedTuple):
+    id_tail: str
+    is_superseded: bool
+    archived_at: datetime | None
+
+
+@dataclass(frozen=True, slots=True)
+class Traces:
+    clean_ups: tuple[datetime, ...] = ()
+    deletes: tuple[Operation, ...] = ()
+    first_log_entry: Entry | None = None
+    earlier_runs_started: datetime | None = None
+    """The earliest start among the rows of the DAG's few runs before this one."""
+    surviving_triggers: frozenset[int] = frozenset()
+    first_trigger: int | None = None
+    subdags_with_run: frozenset[str] = frozenset()

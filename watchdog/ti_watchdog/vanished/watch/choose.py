@@ -1,0 +1,79 @@
+"""A poll's first step: which runs to look at."""
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass
+
+from ti_watchdog.metadb.snapshot import Snapshot
+from ti_watchdog.vanished.model import ACTIVE_RUN, NewId, RunName
+from ti_watchdog.vanished.read import runs
+from ti_watchdog.vanished.read.bookmarks import Bookmarks, place_bookmarks, read_news
+from ti_watchdog.vanished.read.in_flight import InFlightReader
+from ti_watchdog.vanished.watch import rewind
+from ti_watchdog.vanished.watch.saved import WatchedRun
+from ti_watchdog.vanished.watch.watchlist import Watchlist
+
+# Runs with incidents take turns, so that the cost of a poll does not grow with their number.
+MOST_FOLLOWED_CLOSELY = 20
+MOST_FOLLOWED_AT_REST = 50
+
+
+@dataclass(frozen=True, slots=True)
+class ChosenRuns:
+    ids: list[int]
+    in_flight: Mapping[RunName, str]
+    """Packed rows."""
+    new_ids: Mapping[RunName, Sequence[NewId]]
+    followed_closely: Set[int]
+    """Their incidents can change while their rows do not."""
+    flagged: Set[int]
+    """The audit found a loss in them, or the last poll could not read them."""
+    bookmarks: Bookmarks
+
+
+class RunChooser:
+    def __init__(self) -> None:
+        self._in_flight = InFlightReader()
+        self._closely: deque[int] = deque()
+        self._at_rest: deque[int] = deque()
+
+    def choose(self, snapshot: Snapshot, watchlist: Watchlist, flagged: Set[int]) -> ChosenRuns:
+        snapshot.schema.require(*runs.required_tables(snapshot.schema))
+        new, logged, bookmarks = _news(snapshot, watchlist.bookmarks)
+        active = runs.active_runs(snapshot)
+        in_flight = self._in_flight.read(snapshot)
+        live = {run.ref.name: run.ref.id for run in watchlist.runs.values() if run.is_live}
+        named = runs.ids_by_name(snapshot, (logged | in_flight.keys()) - live.keys())
+        closely = _next_in_turn(self._closely, watchlist, MOST_FOLLOWED_CLOSELY, _may_change)
+        at_rest = _next_in_turn(self._at_rest, watchlist, MOST_FOLLOWED_AT_REST, _is_at_rest)
+        return ChosenRuns(
+            ids=sorted({*active, *live.values(), *named, *new, *flagged, *closely, *at_rest}),
+            in_flight=in_flight,
+            new_ids=self._in_flight.new_ids,
+            followed_closely=closely,
+            flagged=flagged,
+            bookmarks=bookmarks,
+        )
+
+
+def _news(snapshot: Snapshot, since: Bookmarks | None) -> tuple[set[int], set[RunName], Bookmarks]:
+    if since is None:
+        return set(), set(), place_bookmarks(snapshot)
+    rewind.check_database(snapshot, since)
+    return read_news(snapshot, since)
+
+
+def _next_in_turn(
+    turns: deque[int], watchlist: Watchlist, most: int, is_due: Callable[[WatchedRun], bool]
+) -> set[int]:
+    if not turns:
+        turns.extend(run_id for run_id, run in watchlist.runs.items() if is_due(run))
+    return {turns.popleft() for _ in range(min(most, len(turns)))} & watchlist.runs.keys()
+
+
+def _may_change(run: WatchedRun) -> bool:
+    return run.is_followed and (run.state in ACTIVE_RUN or run.has_suspicion)
+
+
+def _is_at_rest(run: WatchedRun) -> bool:
+    return not run.is_live

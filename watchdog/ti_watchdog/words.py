@@ -1,0 +1,42 @@
+"""How names, numbers and times are put to a person, in any format."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+
+from ti_watchdog.timestamps import as_utc
+
+
+def task_name(task_id: str | None, map_index: int | None) -> str:
+    is_mapped = map_index is not None and map_index >= 0
+    return f"{task_id or ''}[{map_index}]" if is_mapped else task_id or ""
+
+
+def state(name: str | None) -> str:
+    return "not started" if name in (None, "none") else str(name).replace("_", " ")
+
+
+def state_counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {state(name)}" for name, count in counts.items())
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[str], total: int) -> str:
+    more = total - len(names)
+    return ", ".join(names) + (f" and {more:,} more" if more > 0 else "")
+
+
+def joined(*parts: str | int | None) -> str:
+    """Those that have a value."""
+    return ", ".join(str(part) for part in parts if part)
+
+
+def moment(value: datetime | str | None) -> str:
+    """To the second, in UTC."""
+    return f"{as_utc(value):%Y-%m-%d %H:%M:%S}" if value else ""
