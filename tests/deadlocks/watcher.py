@@ -2,45 +2,30 @@
 
 import json
 
-from ti_watchdog.config.load import load_settings
-from ti_watchdog.deadlocks.check import DeadlockCheck
-from ti_watchdog.metadb.database import MetadataDatabase
-from ti_watchdog.store import search
-from ti_watchdog.store.store import Store
+from tests.support.watch import Watch
+from ti_watchdog.incident import Kind
 
 
-class Watcher:
+class Watcher(Watch):
     def __init__(self, url, state_dir, **deadlock_settings):
-        flags = {"storm_interval": "0s", **deadlock_settings}
-        self.settings = load_settings(
-            flags={"database.url": url, **{f"deadlocks.{key}": flags[key] for key in flags}},
-            environment={},
-        )
-        state_dir.mkdir(exist_ok=True)
-        self.store = Store(state_dir, create=True)
-        self.database = MetadataDatabase(self.settings.database)
-        self.readings = {}
-        self.events = []
-        self.restart()
+        deadlocks = {"storm_interval": "0s", **deadlock_settings}
+        super().__init__(url, state_dir, poll={}, deadlocks=deadlocks)
 
     def restart(self):
-        self.database.close()
-        self.check = DeadlockCheck(self.database, self.settings)
+        self.database.close()  # The check takes a new connection for a reason to look again.
+        super().restart()
 
     def poll(self):
         """Returns the incidents that are new."""
         before = {incident.id for incident in self.incidents()}
-        for findings in self.check.poll(self.store):
-            self.store.commit("deadlocks", findings)
-            self.readings.update({metric.name: v for metric, v in findings.readings.items()})
-            self.events += findings.events
+        super().poll("deadlocks")
         return [incident for incident in self.incidents() if incident.id not in before]
 
     def incidents(self):
-        return list(search.every(self.store, search.Filter()))[::-1]
+        return super().incidents(Kind.DEADLOCK)
 
     def total(self, counter):
-        return sum(self.store.counters().get(counter, {}).values())
+        return sum(self.counter(counter).values())
 
     def gauge(self, name):
         return self.readings[name][()]

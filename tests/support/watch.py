@@ -1,15 +1,16 @@
-"""The real checks and a real store, polled by hand so that a test never waits."""
+"""The daemon's own runners and a real store, polled by hand so that a test never waits."""
+
+import json
 
 from ti_watchdog.config.settings import Settings
+from ti_watchdog.daemon.checks import build_runners
+from ti_watchdog.delivery.log import json_logger
 from ti_watchdog.incident import Incident, Kind
 from ti_watchdog.metadb.database import MetadataDatabase
-from ti_watchdog.store.store import Store
-from ti_watchdog.triggers.check import TriggerCheck
-from ti_watchdog.vanished.audit import audit
-from ti_watchdog.vanished.audit_check import AuditCheck
-from ti_watchdog.vanished.check import VanishedCheck
-from ti_watchdog.vanished.examiner import Examiner
-from ti_watchdog.vanished.referrals import Referrals
+from ti_watchdog.status import StatusBoard
+from ti_watchdog.store import search
+from ti_watchdog.store.directory import StateDirectory
+from ti_watchdog.vanished.audit.report import LossAudit
 
 
 class Watch:
@@ -18,36 +19,54 @@ class Watch:
         # An audit works for a share of the interval. With a long one, each poll finishes it.
         settings = {"database": database, "poll": {"interval": "1h"}, **settings}
         self.settings = Settings.model_validate(settings)
+        # The checks take turns here, so one connection serves them all, and outlives a restart.
         self.database = MetadataDatabase(self.settings.database)
-        directory.mkdir(exist_ok=True)
-        self.store = Store(directory, create=True)
-        self.readings = {}
-        self.events = []
+        self.on_change = lambda: None
+        """Called whenever a batch that changes an incident has been stored."""
+        self._lines = []
+        self._log = json_logger(self._lines.append, stamped=False)
+        self._board = StatusBoard(self.settings.poll.interval)
+        self._state = StateDirectory(directory, self._log)
+        self.store = self._state.store()
         self.restart()
 
     def restart(self):
-        examiner, referrals = Examiner(self.settings), Referrals()
-        self._checks = {
-            "vanished": VanishedCheck(self.database, self.settings, examiner, referrals),
-            "audit": AuditCheck(self.database, self.settings, examiner, referrals),
-            "triggers": TriggerCheck(self.database, self.settings),
-        }
+        runners = build_runners(
+            self.settings,
+            lambda: self.database,
+            self._state,
+            self._board,
+            self._log,
+            lambda: self.on_change(),
+        )
+        self.runners = {runner.name: runner for runner in runners}
 
     def close(self):
         self.database.close()
-        self.store.file.close()
+        self._state.close()
 
     def poll(self, *checks):
         for name in checks or ("vanished",):
-            for findings in self._checks[name].poll(self.store):
-                self.store.commit(name, findings)
-                self.readings |= {metric.name: dict(v) for metric, v in findings.readings.items()}
-                self.events += findings.events
+            if failure := self.runners[name].run():
+                raise failure
+
+    @property
+    def readings(self):
+        return {metric.name: dict(series) for metric, series in self._board.readings().items()}
+
+    @property
+    def events(self):
+        """What the checks have had logged, as `(event, fields)`, without the runner's own lines."""
+        return [
+            (entry["event"], {k: v for k, v in entry.items() if k not in ("event", "check")})
+            for entry in map(json.loads, self._lines)
+            if not entry["event"].startswith("check_")
+        ]
 
     def incidents(self, kind=Kind.VANISHED, status=None):
-        ids = self.store.file.query("SELECT id FROM incidents WHERE kind = ? ORDER BY seq", (kind,))
-        found = [self.store.get(incident_id) for (incident_id,) in ids]
-        return [each for each in found if status in (None, each.status)]
+        """Oldest first."""
+        wanted = search.Filter(kind=[kind], status=[status] if status else ())
+        return list(search.every(self.store, wanted))[::-1]
 
     def only(self, kind=Kind.VANISHED) -> Incident:
         (incident,) = self.incidents(kind)
@@ -55,22 +74,20 @@ class Watch:
 
     def lost(self, status="open"):
         """`{(run_id, task_id, map_index): confidence}`"""
-        return {
-            (each.run_id, each.task_id, each.map_index): each.confidence.value
-            for each in self.incidents(status=status)
-        }
+        return _by_row(self.incidents(status=status))
 
     def counter(self, name):
         series = self.store.counters().get(name, {})
         return {",".join(labels): count for labels, count in series.items() if count}
 
     def audit(self):
-        """What a stateless audit of all runs finds, as `lost` gives it, and the unjudged runs."""
-        lost, unjudged = {}, {}
-        for step in audit(self.database, Examiner(self.settings), None):
-            unjudged |= {run.run_id: reason for run, reason in step.unjudged}
-            if step.judged:
-                case, verdict = step.judged
-                for loss in verdict.losses:
-                    lost[case.run.ref.run_id, *loss.key[:2]] = loss.confidence.value
-        return lost, unjudged
+        """What `audit --since all` finds, as `lost` gives it, and why a run was not judged."""
+        audit = LossAudit(keep_graphs=False)
+        lost = _by_row(audit.incidents(self.database, self.settings, since=None))
+        return lost, {run.run_id: why for why, runs in audit.unjudged.items() for run in runs}
+
+
+def _by_row(incidents):
+    return {
+        (each.run_id, each.task_id, each.map_index): each.confidence.value for each in incidents
+    }

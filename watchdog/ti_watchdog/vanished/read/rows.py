@@ -26,7 +26,7 @@ SELECT dr.id, (SELECT {summary} FROM task_instance ti {index} {regions}
                WHERE ti.dag_id = dr.dag_id AND ti.run_id = dr.run_id AND {live})
 FROM dag_run dr WHERE dr.id IN :ids
 """
-"""For runs that are new, changed or audited: their rows, as keys alone, with states, or with dates."""
+"""For runs that are new, changed or audited: their rows, in one of three degrees of detail."""
 
 ARCHIVED_TRIES = """
 SELECT COUNT(*), {packed} FROM task_instance ti {regions}

@@ -1,0 +1,111 @@
+"""Leads the watchdog through every situation in which it sends a statement, on one database."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+
+from tests.support.airflow_db import Airflow, operators, with_task
+from tests.support.processes import wait_for
+from tests.support.servers import Database, execute
+from tests.support.watch import Watch
+from ti_watchdog.doctor.diagnosis import diagnose
+from ti_watchdog.errors import NotAirflowError
+from ti_watchdog.metadb.database import SESSIONS
+from ti_watchdog.metadb.snapshot import LIMIT_SLACK_SECONDS
+
+GRACE = dict.fromkeys(("stale_trigger_id", "overdue_timeout"), "0s")
+SETTINGS = {
+    # A slow machine must not cut a read short, which would change what is sent.
+    "database": {"transaction_timeout": "60s", "socket_timeout": "60s"},
+    "triggers": {"grace": GRACE},
+    "deadlocks": {"storm_interval": "0s", "long_lock_wait": "0s"},
+}
+LOCK_A_RUN = "UPDATE dag_run SET run_type = 'scheduled' WHERE run_id = 'first'"
+
+
+def tour(database: Database, state_dir: Path) -> None:
+    airflow, watch = Airflow(database), Watch(database.reader_url, state_dir, **SETTINGS)
+    try:
+        _lost_rows(airflow, watch)
+        _runs_without_a_structure(airflow, watch)
+        _orphans(airflow, watch)
+        if database.server.dialect != "sqlite":
+            watch.poll("deadlocks")
+        if database.server.dialect == "mysql":
+            _lock_wait(airflow, watch)
+        diagnose(watch.database, watch.settings)
+    finally:
+        airflow.tables.close()
+        watch.close()
+
+
+def tour_of_an_empty_database(database: Database, state_dir: Path) -> None:
+    watch = Watch(database.reader_url, state_dir, **SETTINGS)
+    with watch.database.snapshot(airflow_schema=False) as snapshot:
+        time.sleep(2 * LIMIT_SLACK_SECONDS)  # A transaction that lasts has its limit tightened.
+        snapshot.rows(SESSIONS[snapshot.dialect].columns_query)
+    failure = watch.runners["vanished"].run()
+    watch.close()
+    assert isinstance(failure, NotAirflowError), failure
+
+
+def _lost_rows(airflow: Airflow, watch: Watch) -> None:
+    airflow.add_job("SchedulerJob")
+    document = airflow.sample("mapped")
+    if airflow.is_2:
+        operators(document)["publish"]["subdag"] = {}
+    airflow.publish("mapped", document)
+    first, deleted, damaged = (airflow.start_run("mapped", name) for name in ("first", "b", "c"))
+    damaged.produce("make", 2)
+    damaged.expand("wait", 2)
+    damaged.set("wait", "running", 0)
+    watch.poll()
+
+    damaged.defer("wait", 1)
+    skipped, late = airflow.start_run("chain"), airflow.start_run("chain")
+    skipped.delete()
+    late.succeed()
+    late.finish()
+    watch.poll()
+
+    deleted.delete()
+    damaged.cascade("wait", 1)
+    damaged.delete_row("publish")
+    damaged.delete_row("wait", 0)
+    damaged.add_rows([("wait", 0)])
+    first.succeed("make")
+    late.set("publish", "failed")
+    watch.poll("vanished", "audit")
+
+
+def _runs_without_a_structure(airflow: Airflow, watch: Watch) -> None:
+    run = airflow.start_run("limited", created_dag_version_id=None)
+    run.delete_row("wait")
+    if airflow.is_2:
+        airflow.publish("limited", with_task(airflow.sample("limited"), "added"))
+    else:
+        airflow.sql("UPDATE task_instance SET dag_version_id = NULL WHERE dag_id = 'limited'")
+    watch.poll()
+
+
+def _orphans(airflow: Airflow, watch: Watch) -> None:
+    run = airflow.start_run("chain")
+    run.defer("extract", timeout=airflow.now() - timedelta(hours=1))
+    run.set("wait", "success", trigger_id=airflow.add_trigger())
+    watch.poll("triggers", "triggers")
+
+
+def _lock_wait(airflow: Airflow, watch: Watch) -> None:
+    def has_seen_it() -> bool:
+        watch.poll("deadlocks")
+        return any(event == "lock_wait" for event, _ in watch.events)
+
+    with ThreadPoolExecutor(1) as threads:
+        airflow.tables.execute(LOCK_A_RUN)
+        try:
+            waiter = threads.submit(execute, airflow.database.engine, [LOCK_A_RUN])
+            wait_for(has_seen_it, "the lock wait to be logged", 30)
+        finally:
+            airflow.tables.commit()
+        waiter.result()
