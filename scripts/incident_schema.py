@@ -26,7 +26,7 @@ def render_schema() -> str:
     properties["id"]["pattern"] = f"^[{''.join(kind[0] for kind in Kind)}]-[0-9a-f]{{20}}$"
     for name in ("kind", "status", "confidence"):
         properties[name] = definitions.pop(name.capitalize())
-    kinds = {kind.partition("_")[0]: _of_kind(kind, definitions) for kind in Kind}
+    kinds = {kind.short_name: _of_kind(kind, definitions) for kind in Kind}
     resolutions = [each for kind in Kind for each in view_class(kind).resolutions]
     schema = {
         "$schema": GenerateJsonSchema.schema_dialect,

@@ -11,6 +11,7 @@ from scripts.sql_statements import Statement, named_statements, recording
 from scripts.sql_tour import tour, tour_of_an_empty_database
 from tests.support.airflow_release import RELEASES
 from tests.support.servers import start_server
+from ti_watchdog.words import enumerated
 
 FILE = Path(__file__).parents[1] / "docs" / "sql.md"
 SERVERS = {
@@ -70,7 +71,7 @@ def record() -> tuple[dict[Statement, Forms], dict[str, list[str]]]:
 
 def render_page() -> str:
     forms, of_sessions = record()
-    lines = [INTRODUCTION.read_text("utf-8").format(releases=_enumerated(list(RELEASES)))]
+    lines = [INTRODUCTION.read_text("utf-8").format(releases=enumerated(RELEASES))]
     for name, texts in of_sessions.items():
         lines += [f"**{name}**\n", _code("\n".join(f"{text};" for text in dict.fromkeys(texts)))]
     chapters = {package: [f"## {title}\n"] for package, title in CHAPTERS.items()}
@@ -101,7 +102,7 @@ def _where(sites: set[Site]) -> str:
         if releases := tuple(each for each in RELEASES if (name, each) in sites):
             servers_by_releases[releases].append(name)
     return "; ".join(
-        ("Every server" if len(names) == len(SERVERS) else _enumerated(names))
+        ("Every server" if len(names) == len(SERVERS) else enumerated(names))
         + ("" if releases == RELEASES else f", Airflow {_span(releases)}")
         for releases, names in servers_by_releases.items()
     )
@@ -110,11 +111,7 @@ def _where(sites: set[Site]) -> str:
 def _span(releases: tuple[str, ...]) -> str:
     first, last = RELEASES.index(releases[0]), RELEASES.index(releases[-1])
     is_unbroken = len(releases) > 2 and releases == RELEASES[first : last + 1]
-    return f"{releases[0]} to {releases[-1]}" if is_unbroken else _enumerated(list(releases))
-
-
-def _enumerated(names: list[str]) -> str:
-    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+    return f"{releases[0]} to {releases[-1]}" if is_unbroken else enumerated(releases)
 
 
 def _tidy(text: str) -> str:

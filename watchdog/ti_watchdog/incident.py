@@ -28,6 +28,10 @@ class Kind(StrEnum):
     DEADLOCK = "deadlock"
 
     @property
+    def short_name(self) -> str:
+        return self.partition("_")[0]
+
+    @property
     def is_event(self) -> bool:
         """It is over by the time it is seen, so it is stored as resolved and never changes."""
         return self is Kind.DEADLOCK

@@ -32,6 +32,11 @@ def listed(names: Sequence[str], total: int) -> str:
     return ", ".join(names) + (f" and {more:,} more" if more > 0 else "")
 
 
+def enumerated(names: Sequence[str], conjunction: str = "and") -> str:
+    """`a, b and c`"""
+    return f" {conjunction} ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+
+
 def joined(*parts: str | int | None) -> str:
     """Those that have a value."""
     return ", ".join(str(part) for part in parts if part)

@@ -221,7 +221,7 @@ groups:
           severity: warning
         annotations:
           summary: The watchdog's {{ $labels.check }} check is {{ $labels.state }}.
-          description: "`ti-watchdog doctor` names the missing grant or column."
+          description: "`ti-watchdog doctor` names the missing grant."
           runbook_url: docs/runbooks.md#airflowwatchdogcheckcannotrun
 
       - alert: AirflowWatchdogExportStuck

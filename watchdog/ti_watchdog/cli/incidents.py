@@ -16,7 +16,7 @@ from ti_watchdog.cli.options import config_option, state_dir_option
 from ti_watchdog.cli.output import opened
 from ti_watchdog.config.load import load_settings
 from ti_watchdog.config.settings import Settings
-from ti_watchdog.incident import Incident, Status
+from ti_watchdog.incident import Incident, Kind, Status
 from ti_watchdog.render.anonymize import Anonymizer
 from ti_watchdog.render.formats import write_csv, write_json, write_jsonl
 from ti_watchdog.render.html_report import write_html
@@ -27,6 +27,7 @@ from ti_watchdog.store.search import Filter
 from ti_watchdog.store.store import Store
 from ti_watchdog.timestamps import utc_now
 from ti_watchdog.vanished.evidence import RunGraph
+from ti_watchdog.words import enumerated
 
 Command = Callable[..., None]
 
@@ -40,10 +41,11 @@ WRITERS = {
     "markdown": write_markdown,
 }
 FORMAT_OF_SUFFIX = {".json": "json", ".csv": "csv", ".html": "html", ".md": "markdown"}
+KINDS = enumerated([kind.short_name for kind in Kind], "or")
 FILTERS = {
     "since": ("WHEN", "Opened at or after this: an age such as 48h, or a date (UTC)."),
     "until": ("WHEN", "Opened before this."),
-    "kind": ("KIND", "vanished, orphaned or deadlock. Separate several with commas."),
+    "kind": ("KIND", f"{KINDS}. Separate several with commas."),
     "status": ("STATUS", "open, acknowledged or resolved."),
     "confidence": ("LEVEL", "confirmed or suspected."),
     "dag": ("GLOB", "DAG ids that match."),

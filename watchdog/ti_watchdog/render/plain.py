@@ -27,7 +27,7 @@ def _row(incident: Incident) -> tuple[str, ...]:
     return (
         incident.id,
         words.moment(incident.opened_at or incident.detected_at),
-        incident.kind.partition("_")[0],
+        incident.kind.short_name,
         incident.status + doubt,
         view_of(incident).subject(),
         incident.run_id or "-",

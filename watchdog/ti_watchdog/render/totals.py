@@ -51,7 +51,7 @@ class Totals:
             for kind, name in TITLES.items()
             if self._of_kind[kind]
         ]
-        return " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:]))) or "no incident"
+        return words.enumerated(parts) or "no incident"
 
     def period(self) -> str:
         return " to ".join(map(words.moment, self._span)) + " UTC"
