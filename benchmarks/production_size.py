@@ -15,7 +15,6 @@ from benchmarks.history import History
 from tests.support.daemon import COMMAND, Daemon
 from tests.support.servers import start_server
 from tests.support.watch import Watch
-from ti_watchdog.deadlocks.check import DeadlockCheck
 
 BASELINE = "SELECT dag_id, run_id, COUNT(*) FROM task_instance GROUP BY dag_id, run_id"
 SERVER_OPTIONS = ["--innodb-buffer-pool-size=1G", "--innodb-redo-log-capacity=1G"]
@@ -48,7 +47,6 @@ def measure_polls(history, label):
     airflow = history.airflow
     with tempfile.TemporaryDirectory() as directory:
         watch = Watch(airflow.database.reader_url, Path(directory))
-        deadlocks = DeadlockCheck(watch.database, watch.settings)
 
         alone = []
 
@@ -56,9 +54,7 @@ def measure_polls(history, label):
             started = time.perf_counter()
             watch.poll("vanished")
             alone.append(time.perf_counter() - started)
-            watch.poll("triggers")
-            for findings in deadlocks.poll(watch.store):
-                watch.store.commit("deadlocks", findings)
+            watch.poll("triggers", "deadlocks")
 
         first = cost_of(airflow, poll)
         polls, baselines = [], []

@@ -3,7 +3,7 @@
 import re
 
 from tests.support.programs import CHECKOUT
-from ti_watchdog.outputs.metrics import CATALOG
+from ti_watchdog.daemon.metrics import CATALOG
 
 
 def test_the_reference_lists_every_metric_and_no_other():

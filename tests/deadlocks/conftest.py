@@ -28,7 +28,7 @@ def watch(tmp_path, cleanup):
 
     def start(db, first_poll=True, **settings):
         watcher = Watcher(db.reader_url, tmp_path / f"state-{next(numbers)}", **settings)
-        cleanup.callback(watcher.database.close)
+        cleanup.callback(watcher.close)
         if first_poll:
             watcher.poll()
         return watcher

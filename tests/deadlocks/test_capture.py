@@ -16,7 +16,7 @@ from tests.support.marks import MARIADB
 from tests.support.processes import request, wait_for
 from tests.support.scene import serving
 from tests.support.servers import execute, start_server
-from ti_watchdog.deadlocks import server as server_module
+from ti_watchdog.deadlocks.sources import server as server_module
 from ti_watchdog.errors import UnpermittedError, UnsupportedError
 from ti_watchdog.timestamps import as_utc, utc_now
 
@@ -234,12 +234,16 @@ def test_a_storm_is_followed_between_polls(collider_on, watch):
     """Each deadlock is made once the one before is stored, all within a single poll."""
     db, collider = collider_on()
     watcher = watch(db, storm_interval="10ms")
+
+    def make_the_next():
+        if len(watcher.incidents()) < 5:
+            collider.upstream_deadlock()
+        else:
+            watcher.runners["deadlocks"].stop()
+
+    watcher.on_change = make_the_next
     storm(collider, 2)
-    batches = watcher.check.poll(watcher.store)
-    for expected in range(1, 6):
-        while len(watcher.incidents()) < expected:
-            watcher.store.commit("deadlocks", next(batches))
-        collider.upstream_deadlock()
+    watcher.poll()
     assert [incident.group for incident in watcher.incidents()] == [UPSTREAM] * 5
 
 

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.support.collisions import SECRET, SWEEP, THE_ROW
-from ti_watchdog.deadlocks.visibility import visibility
+from ti_watchdog.doctor.deadlocks import deadlock_findings
 
 FLAVORS = [
     "mysql-8.0",
@@ -92,7 +92,7 @@ def test_a_time_out_is_counted(collider_on, watch, flavor):
 
 def levels(watcher):
     watcher.database.close()
-    return {each.name: each for each in visibility(watcher.database, watcher.settings)}
+    return {each.name: each for each in deadlock_findings(watcher.database, watcher.settings)}
 
 
 def test_the_fixes_that_doctor_gives_make_everything_visible(collider_on, watch):

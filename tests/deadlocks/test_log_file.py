@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from tests.deadlocks.saved import STATUS, TEXTS
-from ti_watchdog.deadlocks.log_file import LogFile
+from ti_watchdog.deadlocks.sources.log_file import LogFile
 
 
 def report(number):

@@ -16,7 +16,7 @@ from tests.deadlocks.saved import STATUS, TEXTS
 from tests.support.collisions import SECRET
 from ti_watchdog.cli import main
 from ti_watchdog.deadlocks.offline import explain_text
-from ti_watchdog.deadlocks.text import MAX_INPUT_BYTES
+from ti_watchdog.deadlocks.sources.saved_text import MAX_INPUT_BYTES
 
 UPSTREAM = "trigger_cleanup_vs_timeout_sweep"
 

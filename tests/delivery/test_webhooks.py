@@ -14,13 +14,13 @@ from tests.support.servers import free_port
 from ti_watchdog.config.load import load_settings
 from ti_watchdog.config.outputs import WebhookSettings
 from ti_watchdog.deadlocks.offline import explain_text
+from ti_watchdog.delivery import sinks
+from ti_watchdog.delivery.courier import DeliveryError
+from ti_watchdog.delivery.endpoint import Endpoint
+from ti_watchdog.delivery.messages import generic_message, slack_message
+from ti_watchdog.delivery.webhook import Webhook
 from ti_watchdog.errors import ConfigError
 from ti_watchdog.incident import Confidence, Kind
-from ti_watchdog.outputs import sinks
-from ti_watchdog.outputs.delivery import DeliveryError
-from ti_watchdog.outputs.endpoint import Endpoint
-from ti_watchdog.outputs.messages import generic_message, slack_message
-from ti_watchdog.outputs.webhook import Webhook
 from ti_watchdog.store.store import Store
 
 (DEADLOCK,) = explain_text(STATUS)

@@ -11,7 +11,7 @@ import yaml
 from tests.deploy.charts import CHART, EVERYTHING_ON, one, render
 from tests.support.processes import run
 from tests.support.programs import CHECKOUT, system_program
-from ti_watchdog.outputs.metrics import CATALOG, PREFIX
+from ti_watchdog.daemon.metrics import CATALOG, PREFIX
 
 RULE_FILE = CHART / "files" / "alerts.yaml"
 ALERTS = [

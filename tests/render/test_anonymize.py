@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.scene import EXPORT_FORMATS, loss
-from ti_watchdog.outputs.anonymize import Anonymizer
+from ti_watchdog.render.anonymize import Anonymizer
 
 NAMES = (
     "daily_sales warehouse wait_for_rates build_ledger publish_report notify_finance shard_ "

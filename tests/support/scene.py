@@ -86,8 +86,31 @@ def build_scene(database, directory):
     return scene
 
 
+LEAST_EVIDENCE = {
+    "witnesses": ["structure"],
+    "reasons": [],
+    "last_seen": None,
+    "trigger": None,
+    "task_counts": {"before": None, "before_total": None, "after": {}, "after_total": 0},
+    "log_events": [],
+    "jobs": [],
+    "run": {"id": 1, "state": "running", "run_type": "manual"}
+    | dict.fromkeys(("logical_date", "start_date", "end_date")),
+    "impact": {
+        "ran_without_upstream": [],
+        "ran_without_upstream_total": 0,
+        "stranded": [],
+        "stranded_total": 0,
+        "can_never_end": False,
+        "holds_max_active_runs_slot": False,
+        "max_active_runs": None,
+    },
+    "recovery": {"airflow_release": "3.3.1", "steps": [], "reruns": [], "reruns_total": 0},
+}
+
+
 def loss(number, run="run_1", age=timedelta(0), **fields):
-    """A lost row with no evidence, for tests that need many."""
+    """A lost row with the least evidence, for tests that need many."""
     return Incident(
         **{
             "id": incident_id(Kind.VANISHED, run, number),
@@ -101,6 +124,7 @@ def loss(number, run="run_1", age=timedelta(0), **fields):
             "outcome": "run_active",
             "group": f"run:{run}",
             **fields,
+            "evidence": LEAST_EVIDENCE | fields.get("evidence", {}),
         }
     )
 

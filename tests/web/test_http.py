@@ -16,10 +16,10 @@ import pytest
 from tests.support.processes import request, wait_for
 from tests.support.scene import commit, loss, resolved, serving
 from ti_watchdog.deadlocks.offline import explain_text
+from ti_watchdog.render import task_graph
+from ti_watchdog.render.links import airflow_links
 from ti_watchdog.store import search
-from ti_watchdog.web import task_graph
 from ti_watchdog.web.app import THREADS, THREADS_FOR_PAGES
-from ti_watchdog.web.links import airflow_links
 
 TOKEN = "open-sesame"
 GUARDED = ("/", "/incidents/v-1", "/api/v1/incidents", "/api/v1/incidents/v-1")
@@ -199,7 +199,8 @@ def test_links_follow_the_airflow_release(scene):
 
 @pytest.mark.parametrize("last_leads_to", [[], ["t0"]])
 def test_a_long_chain_or_a_cycle_is_drawn_around_the_hole(last_leads_to):
-    tasks = [{"task_id": f"t{n}", "downstream": [f"t{n + 1}"]} for n in range(3000)]
+    waiting = {"states": {}, "lost": [], "ran_without_upstream": False, "stranded": False}
+    tasks = [{"task_id": f"t{n}", "downstream": [f"t{n + 1}"], **waiting} for n in range(3000)]
     tasks[-1]["downstream"] = last_leads_to
     tasks[50] |= {"lost": [3], "states": {"success": 9}}
     picture = task_graph.draw({"tasks": tasks}, "t50")
