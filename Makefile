@@ -46,7 +46,7 @@ test: $(ENV) ## Run the tests, on real MySQL and PostgreSQL servers that it fetc
 test-fast: $(ENV) ## Run the tests that need no server, no download and no Airflow
 	$(PYTEST) --fast $(ARGS)
 
-test-full-size: $(ENV) ## Run the three tests that take minutes at production's sizes
+test-full-size: $(ENV) ## Run the long cases of the tests that `make test` runs small
 	$(PYTEST) -m full_size $(ARGS)
 
 test-system: $(ENV) ## Run the tests that need Debian packages (docs/testing.md)

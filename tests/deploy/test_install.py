@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support.processes import run
-from tests.support.programs import CACHE, CHECKOUT, system_program
+from tests.support.programs import CACHE, CHECKOUT, UV, system_program
 from tests.support.servers import free_port
 
 pytestmark = pytest.mark.slow
@@ -32,12 +32,22 @@ def git_url(directory):
     return f"git+{(directory / 'repository.git').as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.system)])
-def test_it_installs_beside_the_watchdog_library_and_the_demo_runs(tmp_path, source):
+def with_uv(python, *packages):
+    run(*UV, "pip", "install", "--python", python, *packages)
+
+
+def with_pip(python, *packages):
+    run(sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-compile", *packages)
+
+
+@pytest.mark.parametrize(
+    ("source", "install"),
+    [(wheel, with_uv), pytest.param(git_url, with_pip, marks=pytest.mark.system)],
+)
+def test_it_installs_beside_the_watchdog_library_and_the_demo_runs(tmp_path, source, install):
     programs = tmp_path / "venv" / "bin"
     run(sys.executable, "-m", "venv", "--without-pip", programs.parent)
-    pip = [sys.executable, "-m", "pip", "--python", programs / "python"]
-    run(*pip, "install", "--quiet", "--no-compile", "watchdog", source(tmp_path))
+    install(programs / "python", "watchdog", source(tmp_path))
     outside = {"cwd": tmp_path, "env": {"PATH": os.defpath, "HOME": str(tmp_path)}}
 
     imported = run(programs / "python", "-c", IMPORT_BOTH, **outside)

@@ -15,8 +15,14 @@ def only(*releases):
 def every_release_and(*other_servers):
     """Every release on MySQL 8.0, and one of each form on the other servers."""
     pairs = [
-        pytest.param(release, flavor, marks=[pytest.mark.system] if "mariadb" in flavor else [])
+        pytest.param(release, flavor, marks=_marks(release, flavor))
         for release in BUILDS
         for flavor in ("mysql-8.0", *(other_servers if release in ONE_OF_EACH_FORM else ()))
     ]
     return pytest.mark.parametrize(("release", "flavor"), pairs)
+
+
+def _marks(release, flavor):
+    if "mariadb" in flavor:
+        return [pytest.mark.system]
+    return [] if flavor == "mysql-8.0" or release == "3.3.1" else [pytest.mark.full_size]

@@ -264,15 +264,20 @@ def one_row_form(loss):
     return (*loss[:3], max(loss[3], 0), *loss[4:])
 
 
+FULL_SIZES = {
+    ("mysql-8.0", "3.3.1"): 10_000,
+    ("postgresql", "3.1.7"): 2_000,
+    ("sqlite", "2.11.2"): 3_000,
+    ("sqlite", "3.4.1"): 3_000,
+}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("flavor", "release", "operations"),
     [
-        pytest.param("mysql-8.0", "3.3.1", 10_000, marks=pytest.mark.full_size),
-        ("mysql-8.0", "3.3.1", 2_000),
-        ("postgresql", "3.1.7", 2_000),
-        ("sqlite", "2.11.2", 3_000),
-        ("sqlite", "3.4.1", 3_000),
+        *(pytest.param(*site, n, marks=pytest.mark.full_size) for site, n in FULL_SIZES.items()),
+        *((*site, 1_000) for site in FULL_SIZES),
     ],
 )
 def test_every_loss_is_found_and_nothing_else(stage, flavor, release, operations):
