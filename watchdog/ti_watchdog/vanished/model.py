@@ -114,6 +114,8 @@ class Run:
     was_cleared: bool
     version: str | None
     """The DAG version that it was created with; in Airflow 2, the DAG's hash."""
+    is_pinned: bool = False
+    """It has a bundle version, so the scheduler keeps it on its own code."""
 
     @property
     def is_active(self) -> bool:

@@ -27,6 +27,14 @@ class Task:
     is_subdag: bool
     first_date: float | None
     last_date: float | None
+    is_setup: bool
+    is_teardown: bool
+    is_empty: bool
+    """The scheduler marks it successful without running anything."""
+    clears_other_dags: bool
+    """In Airflow 2, clearing it clears tasks of another DAG too."""
+    mapped_group: str | None
+    """Within a mapped group, each index depends only on the same index of its parents."""
 
     def runs_on(self, logical_date: datetime | None) -> bool:
         if logical_date is None:
@@ -59,6 +67,19 @@ class RunStructure:
     """The newest of these or, if there is none, the DAG as it is today."""
     unjudged: str | None = None
     """Why there are no versions."""
+    version_ids: frozenset[str] = frozenset()
+    """Every version that the run or one of its tries names."""
+
+
+@dataclass(frozen=True, slots=True)
+class DagToday:
+    """What a run meets when it is started again."""
+
+    max_active_runs: int | None = None
+    is_paused: bool = False
+    has_newer_version: bool = False
+    newer: Structure | None = None
+    """That version, if it can be read."""
 
 
 def descendants(
@@ -74,6 +95,16 @@ def descendants(
             if child in tasks and child not in reached and through(child):
                 reached.add(child)
                 pending.append(child)
+    return reached
+
+
+def ancestors(tasks: Mapping[str, Task], task_ids: Iterable[str]) -> set[str]:
+    reached: set[str] = set()
+    pending = list(task_ids)
+    while pending:
+        new = set(tasks[pending.pop()].upstream) - reached
+        reached |= new
+        pending += new
     return reached
 
 
@@ -122,7 +153,8 @@ def _enclosing_groups(group: Any, outer: tuple[Any, ...]) -> Iterator[tuple[str,
 
 
 def _task(fields: Any, dag: Any, groups: tuple[Any, ...], upstream: list[str]) -> Task:
-    inputs = [group.get("expand_input") for group in groups if group.get("is_mapped")]
+    mapped_groups = [group for group in groups if group.get("is_mapped")]
+    inputs = [group.get("expand_input") for group in mapped_groups]
     if fields.get("_is_mapped"):
         inputs.append(fields.get(fields.get("_expand_input_attr") or "expand_input"))
     loops = [group["_group_id"] for group in groups if group.get("loop")]
@@ -139,6 +171,11 @@ def _task(fields: Any, dag: Any, groups: tuple[Any, ...], upstream: list[str]) -
         is_subdag="subdag" in fields,
         first_date=max(_dates("start_date", fields, dag), default=None),
         last_date=min(_dates("end_date", fields, dag), default=None),
+        is_setup=bool(fields.get("is_setup")),
+        is_teardown=bool(fields.get("is_teardown")),
+        is_empty=bool(fields.get("_is_empty")),
+        clears_other_dags="subdag" in fields or fields.get("_task_type") == "ExternalTaskMarker",
+        mapped_group=mapped_groups[0]["_group_id"] if mapped_groups and len(inputs) == 1 else None,
     )
 
 

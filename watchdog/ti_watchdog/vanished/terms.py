@@ -34,6 +34,15 @@ OUTCOME_WORDS = {
 }
 
 
+class Work(StrEnum):
+    """What became of a lost row's work, once the row is back."""
+
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+    CHILDREN_NOT_RERUN = "children_not_rerun"
+
+
 class Removal(StrEnum):
     """Why rows are rightly gone."""
 

@@ -10,7 +10,7 @@ from ti_watchdog.vanished.detect.expected import Expectation
 from ti_watchdog.vanished.detect.memory import Difference, Recollection
 from ti_watchdog.vanished.model import Indexes, Key, Row, Rows, Run
 from ti_watchdog.vanished.residue import ArchivedTry, Event, Traces
-from ti_watchdog.vanished.structure import RunStructure, Task
+from ti_watchdog.vanished.structure import DagToday, RunStructure, Task
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,7 +35,7 @@ class Case:
     history: Mapping[Key, int] = field(default_factory=dict)
     traces: Traces = field(default_factory=Traces)
     jobs: Sequence[Job] = ()
-    max_active_runs: int | None = None
+    dag: DagToday = field(default_factory=DagToday)
 
     @property
     def is_airflow_2(self) -> bool:
@@ -64,6 +64,11 @@ class Case:
             return events[-1].name == "success"
         row = self.remembered(key)
         return bool(row and row.state == "success")
+
+    def may_have_succeeded(self, key: Key) -> bool:
+        """Whether nothing shows how far the row had come. Airflow 3.0 and 3.1 log no events."""
+        logs_nothing = (3, 0, 0) <= self.release.first < (3, 2, 0)
+        return logs_nothing and not self.events_of(key) and not self.remembered(key)
 
     def lost_trigger(self, key: Key) -> int | None:
         """The trigger that the row was last seen with, if that is gone too."""

@@ -31,7 +31,6 @@ from ti_watchdog.vanished.read.rows import (
     read_rows,
     tries_in_history,
 )
-from ti_watchdog.vanished.read.runs import max_active_runs
 from ti_watchdog.vanished.read.structures import StructureReader, read_sizes
 from ti_watchdog.vanished.read.traces import read_traces
 
@@ -101,7 +100,7 @@ class CaseReader:
             expectation=expect(run, indexes, structure, sizes, rows, born_at),
             recollection=recollection,
             difference=compare(recollection.rows, rows) if recollection else Difference(),
-            max_active_runs=max_active_runs(snapshot, run.ref.dag_id),
+            dag=self._structures.dag_today(snapshot, run, structure),
         )
         is_settled = (
             settled is not None

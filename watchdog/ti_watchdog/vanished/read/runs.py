@@ -19,7 +19,7 @@ SELECT COUNT(*), {packed} FROM dag_run {index} WHERE state = 'running' OR state 
 
 RUNS = """
 SELECT id, dag_id, run_id, state, run_type, {logical_date}, start_date, end_date, updated_at,
-       queued_at, {created_at}, {clear_number}, {version}
+       queued_at, {created_at}, {clear_number}, {version}, {bundle_version} IS NOT NULL
 FROM dag_run WHERE id IN :ids
 """
 """For runs that are new, changed or audited: their state, dates and DAG version."""
@@ -60,9 +60,6 @@ NEXT_ID = "SELECT MIN(id) FROM dag_run WHERE id >= :first"
 KNOWN_DAGS = "SELECT dag_id FROM dag WHERE dag_id IN :dag_ids"
 """When a watched run is gone: whether its DAG was deleted too."""
 
-MAX_ACTIVE_RUNS = "SELECT max_active_runs FROM dag WHERE dag_id = :dag_id"
-"""For a run that may have lost a row or has an incident: its DAG's limit on active runs."""
-
 
 class Glance(NamedTuple):
     """What each poll reads of a run."""
@@ -96,18 +93,20 @@ def read_runs(snapshot: Snapshot, ids: Collection[int]) -> list[Run]:
         created_at=schema.column_or_null("dag_run", "created_at"),
         clear_number=schema.column_or_null("dag_run", "clear_number"),
         version="created_dag_version_id || ''" if schema.has_versions else "dag_hash",
+        bundle_version=schema.column_or_null("dag_run", "bundle_version"),
     )
     return [_run(row) for row in snapshot.rows(sql, ids=list(ids))]
 
 
 def _run(row: Sequence[Any]) -> Run:
     logical, start, end, updated, queued, created = map(as_utc, row[5:11])
-    clear_number, version = row[11:]
+    clear_number, version, is_pinned = row[11:]
     born = min(filter(None, (created, queued, start)), default=None)
     is_first_birth = created or clear_number == 0
     born_after = born if is_first_birth else min(filter(None, (born, logical)), default=None)
     dates = logical, start, end, updated, born, born_after
-    return Run(RunRef(*row[:3]), row[3], row[4], *dates, bool(clear_number), version)
+    ref = RunRef(*row[:3])
+    return Run(ref, row[3], row[4], *dates, bool(clear_number), version, bool(is_pinned))
 
 
 def read_glances(snapshot: Snapshot, ids: Collection[int]) -> list[Glance]:
@@ -166,8 +165,3 @@ def runs_in_window(
 
 def known_dags(snapshot: Snapshot, dag_ids: Collection[str]) -> set[str]:
     return {dag_id for (dag_id,) in snapshot.rows(KNOWN_DAGS, dag_ids=list(dag_ids))}
-
-
-def max_active_runs(snapshot: Snapshot, dag_id: str) -> int | None:
-    limit: int | None = snapshot.value(MAX_ACTIVE_RUNS, dag_id=dag_id)
-    return limit

@@ -12,7 +12,13 @@ from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import as_utc
 from ti_watchdog.vanished.model import Run
 from ti_watchdog.vanished.read.rows import PackedRows
-from ti_watchdog.vanished.structure import RunStructure, Structure, Version, parse_structure
+from ti_watchdog.vanished.structure import (
+    DagToday,
+    RunStructure,
+    Structure,
+    Version,
+    parse_structure,
+)
 
 CACHED_TASKS = 50_000
 NO_VERSION = "it has no DAG version, as with runs migrated from Airflow 2"
@@ -31,7 +37,10 @@ SELECT dag_version_id || '' FROM serialized_dag
 WHERE dag_id = :dag_id AND created_at = (
     SELECT MAX(created_at) FROM serialized_dag WHERE dag_id = :dag_id)
 """
-"""For a run that has no DAG version: its DAG's newest."""
+"""For a run that has no DAG version, may have lost a row or has an incident: its DAG's newest."""
+
+DAG_SETTINGS = "SELECT max_active_runs, is_paused FROM dag WHERE dag_id = :dag_id"
+"""For a run that may have lost a row or has an incident: what holds back its DAG's runs."""
 
 RECORDS_BY_DAG = (
     "SELECT dag_id, dag_hash, NULL, last_updated FROM serialized_dag WHERE dag_id IN :keys"
@@ -116,6 +125,18 @@ class StructureReader:
             for run in runs
         }
 
+    def dag_today(self, snapshot: Snapshot, run: Run, structure: RunStructure) -> DagToday:
+        dag_id = run.ref.dag_id
+        limit, is_paused = next(iter(snapshot.rows(DAG_SETTINGS, dag_id=dag_id)), (None, False))
+        if snapshot.schema.has_versions:
+            latest = snapshot.value(LATEST_VERSION, dag_id=dag_id)
+            is_newer = latest is not None and latest not in structure.version_ids
+            newer = self._of_version(snapshot, latest) if is_newer else None
+        else:
+            is_newer = structure.unjudged == DAG_CHANGED
+            newer = structure.current if is_newer else None
+        return DagToday(limit, bool(is_paused), is_newer, newer)
+
     def _by_hash(self, snapshot: Snapshot, run: Run, record: _Record | None) -> RunStructure:
         if record is None:
             return RunStructure(unjudged=DAG_GONE)
@@ -141,11 +162,13 @@ class StructureReader:
         current = versions[-1].structure if versions else None
         if len(versions) < len(named):
             reason = DAG_GONE if len(records) < len(named) else DAG_UNREADABLE
-            return RunStructure((), current, reason)
-        return RunStructure(tuple(versions), current)
+            return RunStructure((), current, reason, frozenset(named))
+        return RunStructure(tuple(versions), current, None, frozenset(named))
 
     def _latest(self, snapshot: Snapshot, dag_id: str) -> Structure | None:
-        version = snapshot.value(LATEST_VERSION, dag_id=dag_id)
+        return self._of_version(snapshot, snapshot.value(LATEST_VERSION, dag_id=dag_id))
+
+    def _of_version(self, snapshot: Snapshot, version: str) -> Structure | None:
         record = _records(snapshot, RECORDS_BY_VERSION, [version] if version else []).get(version)
         return self._structure(snapshot, record) if record else None
 

@@ -106,7 +106,7 @@ class IncidentWriter:
             self._progress_by_task[task] = {
                 "run": self._run,
                 "impact": self._impact(key),
-                "recovery": recovery_for(self._aftermath, key),
+                "recovery": recovery_for(self._aftermath, self._aftermath._missing),
             }
         return self._progress_by_task[task]
 
@@ -171,7 +171,7 @@ class IncidentWriter:
             "stranded_total": len(stranded),
             "can_never_end": can_never_end,
             "holds_max_active_runs_slot": can_never_end,
-            "max_active_runs": self._case.max_active_runs,
+            "max_active_runs": self._case.dag.max_active_runs,
         }
 
     def _last_seen(self, key: Key) -> LastSeen | None:

@@ -1,0 +1,86 @@
+"""Turns a set of rows into requests that clear those rows and no others, by release."""
+
+import json
+from collections.abc import Iterable, Iterator, Set
+from graphlib import TopologicalSorter
+from itertools import groupby
+
+from ti_watchdog.metadb.release import Release
+from ti_watchdog.vanished.model import UNMAPPED, Key
+from ti_watchdog.vanished.plan.graph import RowGraph
+from ti_watchdog.vanished.plan.steps import Clear, MarkRow
+
+FAILED = ("failed", "upstream_failed")
+WITHOUT_ADDED_SETUPS = Release((3, 1, 1), before=(3, 3, 0))
+# Linux takes at most 128 KB in one argument, and a whole command can be one.
+MOST_BYTES_IN_A_CLEAR = 30_000
+
+
+class Clears:
+    def __init__(self, graph: RowGraph, release: Release) -> None:
+        self._graph = graph
+        self.takes_indexes = release.first >= (3, 0, 0)
+        self._keeps_indexes = release.first >= (3, 1, 1)
+        """Before, an index stands for its whole task if the clear takes any other task too."""
+        self.adds_setups = not release.is_within(WITHOUT_ADDED_SETUPS)
+        """And their teardowns. A plan names them, so it holds even if the release is in doubt."""
+
+    def widened(self, rows: Set[Key], singled_out: Set[Key] = frozenset()) -> set[Key]:
+        """What has to be cleared to get at `rows`. Airflow 2 may fail a row of `singled_out`."""
+        graph, result = self._graph, set(rows)
+        in_scopes = {name for scope in graph.scopes for name in (scope.setup, *scope.users)}
+        for task_id, keys in _by_task(rows).items():
+            every = graph.of_task(task_id)
+            failed = {key for key in every if graph.rows[key].state in FAILED}
+            if not self._keeps_indexes and task_id in in_scopes:
+                result.update(every)
+            elif not self.takes_indexes:
+                result.update(failed if set(keys) <= failed | singled_out else every)
+        return result
+
+    def steps(
+        self, rows: Set[Key], also: Iterable[str] = (), *, children_first: bool = False
+    ) -> list[Clear | MarkRow]:
+        """In an active run parents must come first, or a child would start before they do."""
+        targets = self._parents_first([*self.shortened(rows), *map(Key, also)])
+        steps: list[Clear | MarkRow] = []
+        for _, together in groupby(targets[::-1] if children_first else targets, self._request_of):
+            keys = list(together)
+            if keys[0].map_index == UNMAPPED or self.takes_indexes:
+                steps += map(Clear, _in_pieces(keys))
+            else:
+                healthy = [key for key in keys if self._graph.rows[key].state not in FAILED]
+                steps += [*(MarkRow(key, "failed") for key in healthy), Clear(tuple(keys), True)]
+        return steps
+
+    def shortened(self, rows: Set[Key]) -> tuple[Key, ...]:
+        """With one key for all the rows of a task."""
+        return tuple(
+            key
+            for task_id, keys in _by_task(rows).items()
+            for key in ([Key(task_id)] if keys == self._graph.of_task(task_id) else keys)
+        )
+
+    def _request_of(self, key: Key) -> str | None:
+        return None if self._keeps_indexes or key.map_index == UNMAPPED else key.task_id
+
+    def _parents_first(self, keys: list[Key]) -> list[Key]:
+        parents = {name: task.upstream for name, task in self._graph.tasks.items()}
+        place = {name: n for n, name in enumerate(TopologicalSorter(parents).static_order())}
+        return sorted(set(keys), key=lambda key: (place.get(key.task_id, -1), key))
+
+
+def _by_task(rows: Set[Key]) -> dict[str, list[Key]]:
+    return {name: list(keys) for name, keys in groupby(sorted(rows), lambda key: key.task_id)}
+
+
+def _in_pieces(keys: list[Key]) -> Iterator[tuple[Key, ...]]:
+    piece: list[Key] = []
+    size = 0
+    for key in keys:
+        if size > MOST_BYTES_IN_A_CLEAR:
+            yield tuple(piece)
+            piece, size = [], 0
+        piece.append(key)
+        size += len(json.dumps(key[:2]))
+    yield tuple(piece)
