@@ -11,7 +11,7 @@ from ti_watchdog import __version__
 from ti_watchdog.errors import WatchdogError, describe_bug
 from ti_watchdog.render.terminal import printable
 
-COMMANDS = ("run", "audit", "doctor", "deadlocks", "incidents", "demo")
+COMMANDS = ("run", "audit", "recover", "doctor", "deadlocks", "incidents", "demo")
 
 EXIT_FINDINGS = 1
 EXIT_FAILED = 2

@@ -2,9 +2,7 @@
 
 import contextlib
 import sys
-import time
 from collections.abc import Iterable, Iterator
-from datetime import datetime
 from fnmatch import fnmatchcase
 from itertools import chain
 from pathlib import Path
@@ -12,8 +10,15 @@ from pathlib import Path
 import click
 
 from ti_watchdog.cli import EXIT_FINDINGS
-from ti_watchdog.cli.options import config_option, db_url_option
+from ti_watchdog.cli.options import (
+    config_option,
+    dag_option,
+    db_url_option,
+    since_option,
+    start_of_window,
+)
 from ti_watchdog.cli.output import opened
+from ti_watchdog.cli.progress import AuditProgress
 from ti_watchdog.config.load import load_settings
 from ti_watchdog.errors import WatchdogError
 from ti_watchdog.incident import Incident
@@ -22,26 +27,18 @@ from ti_watchdog.render.audit import notes, totals, write_lines
 from ti_watchdog.render.formats import write_csv, write_json
 from ti_watchdog.render.html_report import write_html
 from ti_watchdog.render.terminal import printable
-from ti_watchdog.timestamps import parse_moment
 from ti_watchdog.triggers.audit import OrphanAudit
 from ti_watchdog.vanished.audit.report import LossAudit
 from ti_watchdog.vanished.audit.scan import TOO_LARGE
 
 FORMATS = ("table", "json", "csv", "html")
-LOGGED_PROGRESS_SECONDS = 5
 
 
 @click.command("audit")
 @config_option
 @db_url_option
-@click.option(
-    "--since",
-    default="7d",
-    show_default=True,
-    metavar="48h|DATE|all",
-    help="Active runs, and those that ended after this. A date without a zone is UTC.",
-)
-@click.option("--dag", "dag_glob", default="*", metavar="GLOB", help="Only DAG ids that match.")
+@since_option
+@dag_option
 @click.option(
     "--format",
     "form",
@@ -68,8 +65,8 @@ def command(
     form = form or (suffix if suffix in FORMATS else "table")
     with contextlib.closing(MetadataDatabase(settings.database)) as database:
         with database.snapshot() as snapshot:
-            start = _start_of_window(since, snapshot.now)
-        losses, orphans, progress = LossAudit(form == "html"), OrphanAudit(), _Progress()
+            start = start_of_window(since, snapshot.now)
+        losses, orphans, progress = LossAudit(form == "html"), OrphanAudit(), AuditProgress()
 
         def is_wanted(dag_id: str) -> bool:
             return fnmatchcase(dag_id, dag_glob)
@@ -102,42 +99,6 @@ def command(
         raise click.exceptions.Exit(EXIT_FINDINGS)
     if TOO_LARGE in losses.unjudged:
         raise WatchdogError("some runs could not be read: raise database.transaction_timeout")
-
-
-class _Progress:
-    """One line on a terminal, and a line now and then in a log."""
-
-    def __init__(self) -> None:
-        self._is_terminal = sys.stderr.isatty()
-        self._shown_at = time.monotonic()
-
-    def show(self, done: int, total: int) -> None:
-        text = f"Audited {done:,} of {total:,} runs" if total else "Listing runs"
-        if self._is_terminal:
-            click.echo(f"\r\x1b[K{text}", nl=False, err=True)
-        elif time.monotonic() - self._shown_at > LOGGED_PROGRESS_SECONDS:
-            self._shown_at = time.monotonic()
-            click.echo(text, err=True)
-
-    def around(self, incidents: Iterable[Incident]) -> Iterator[Incident]:
-        """Clear the line before anything else is written."""
-        try:
-            for incident in incidents:
-                self._clear()
-                yield incident
-        finally:
-            self._clear()
-
-    def _clear(self) -> None:
-        if self._is_terminal:
-            click.echo("\r\x1b[K", nl=False, err=True)
-
-
-def _start_of_window(since: str, now: datetime) -> datetime | None:
-    try:
-        return None if since.strip().lower() == "all" else parse_moment(since, now)
-    except ValueError as error:
-        raise WatchdogError(f"bad value for --since: {error}, or all") from None
 
 
 def _then(

@@ -1,8 +1,12 @@
 """Options that several commands share."""
 
+from datetime import datetime
 from pathlib import Path
 
 import click
+
+from ti_watchdog.errors import WatchdogError
+from ti_watchdog.timestamps import parse_moment
 
 config_option = click.option(
     "--config",
@@ -24,3 +28,20 @@ state_dir_option = click.option(
     metavar="DIR",
     help="Where incidents are kept.  [default: ~/.local/state/ti-watchdog]",
 )
+since_option = click.option(
+    "--since",
+    default="7d",
+    show_default=True,
+    metavar="48h|DATE|all",
+    help="Active runs, and those that ended after this. A date without a zone is UTC.",
+)
+dag_option = click.option(
+    "--dag", "dag_glob", default="*", metavar="GLOB", help="Only DAG ids that match."
+)
+
+
+def start_of_window(since: str, now: datetime) -> datetime | None:
+    try:
+        return None if since.strip().lower() == "all" else parse_moment(since, now)
+    except ValueError as error:
+        raise WatchdogError(f"bad value for --since: {error}, or all") from None

@@ -41,8 +41,8 @@ class Selection:
     def may_move(self, key: Key) -> bool:
         """Between now and the moment that the steps are taken."""
         if self.marks_failed:
-            # From 3.3 a teardown waits for the missing task too, and so does not start.
-            return self._is_teardown(key) and self._case.release.first < (3, 3, 0)
+            # From 3.2 a teardown waits for the missing task too, and so does not start.
+            return self._is_teardown(key) and self._case.release.first < (3, 2, 0)
         is_going_on = self._case.run.is_active and not self._damage.is_stranded
         return is_going_on and key.task_id not in self._damage.blocked
 

@@ -1,0 +1,245 @@
+"""`ti-watchdog recover`"""
+
+import contextlib
+import functools
+import json
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ti_watchdog.cli import EXIT_FINDINGS
+from ti_watchdog.cli.airflow_options import Duration, airflow_options, credentials
+from ti_watchdog.cli.options import (
+    config_option,
+    dag_option,
+    db_url_option,
+    since_option,
+    start_of_window,
+    state_dir_option,
+)
+from ti_watchdog.cli.progress import AuditProgress
+from ti_watchdog.config.load import load_settings
+from ti_watchdog.errors import StateError, WatchdogError
+from ti_watchdog.metadb.database import MetadataDatabase
+from ti_watchdog.recovery.access import base_url, tls_context
+from ti_watchdog.recovery.api import AirflowApi
+from ti_watchdog.recovery.batch import mend_all
+from ti_watchdog.recovery.damaged_run import read_case
+from ti_watchdog.recovery.mending import Means, Mending
+from ti_watchdog.recovery.notes import Notes
+from ti_watchdog.recovery.result import Ending
+from ti_watchdog.recovery.survey import Found, Survey, Wanted
+from ti_watchdog.render import recovery as render
+from ti_watchdog.render.terminal import printable
+from ti_watchdog.store.file import FILE_NAME
+from ti_watchdog.store.store import Store
+from ti_watchdog.vanished.audit.scan import TOO_LARGE
+from ti_watchdog.vanished.model import RunRef
+from ti_watchdog.vanished.read.cases import CaseReader
+from ti_watchdog.words import counted
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    ids: Sequence[str]
+    config_file: Path | None
+    db_url: str | None
+    state_dir: str | None
+    since: str
+    dag_glob: str
+    run_id: str | None
+    form: str
+    apply: bool
+    yes: bool
+    max_parallel: int
+    wait: timedelta
+    airflow_url: str | None
+    airflow_user: str | None
+    airflow_password_file: Path | None
+    airflow_token_file: Path | None
+    airflow_ca_file: Path | None
+    airflow_timeout: timedelta
+
+
+@click.command("recover")
+@click.argument("ids", metavar="[ID]...", nargs=-1)
+@config_option
+@db_url_option
+@state_dir_option
+@since_option
+@dag_option
+@click.option("--run", "run_id", metavar="RUN_ID", help="Only runs with this id.")
+@click.option(
+    "--format", "form", type=click.Choice(["table", "json"]), default="table", show_default=True
+)
+@click.option("--apply", is_flag=True, help="Carry the plans out, through Airflow's REST API.")
+@click.option("--yes", is_flag=True, help="Do not ask first.")
+@click.option(
+    "--max-parallel",
+    type=click.IntRange(1),
+    default=4,
+    show_default=True,
+    metavar="N",
+    help="Runs under way at a time.",
+)
+@click.option(
+    "--wait",
+    type=Duration(),
+    default="30m",
+    show_default=True,
+    help="How long to follow a run before it is left as running, and the next one begins.",
+)
+@airflow_options
+def command(**given: Any) -> None:
+    """Show how to bring lost work back, one plan for each run. With --apply, do it.
+
+    An incident's id, or its start, selects that incident's run.
+    Exits with 0 if nothing is left to recover, and with 1 if something is.
+    """
+    options = Options(**given)
+    overrides = {"database.url": options.db_url, "state.dir": options.state_dir}
+    settings = load_settings(options.config_file, overrides)
+    connect = _connection(options) if options.apply else None
+    reader, notes, progress = CaseReader(settings), Notes(settings.state.dir), AuditProgress()
+    with contextlib.ExitStack() as stack:
+        database = stack.enter_context(contextlib.closing(MetadataDatabase(settings.database)))
+        store = _open_store(settings.state.dir, "dir" in settings.state.model_fields_set, stack)
+        with database.snapshot() as snapshot:
+            since = start_of_window(options.since, snapshot.now)
+        wanted = Wanted(options.ids, since, options.dag_glob, options.run_id)
+        survey = Survey(database, reader, store, notes, settings.incidents.acknowledged, wanted)
+        try:
+            found = survey.run(progress.show)
+        finally:
+            progress.clear()
+        _say(render.left_out_lines(survey.left_out))
+        if connect:
+            look = functools.partial(read_case, database, reader)
+            is_left = _apply(
+                found, options, lambda api: Means(api, look, notes, options.wait, _on_step), connect
+            )
+        else:
+            is_left = _show(found, options)
+    if survey.left_out[TOO_LARGE]:
+        raise WatchdogError("some runs could not be read: raise database.transaction_timeout")
+    if is_left:
+        raise click.exceptions.Exit(EXIT_FINDINGS)
+
+
+def _show(found: Sequence[Found], options: Options) -> bool:
+    if options.form == "json":
+        _write_json((each, None) for each in found)
+    else:
+        _say([*render.plan_lines(found), *render.how_to_apply(found)], err=False)
+    return not all(each.is_settled for each in found)
+
+
+def _apply(
+    found: Sequence[Found],
+    options: Options,
+    means: Callable[[AirflowApi], Means],
+    connect: Callable[[bool], AirflowApi],
+) -> bool:
+    is_json = options.form == "json"
+    _say(render.plan_lines(found), err=is_json)
+    if not found:
+        _write_json([]) if is_json else None
+        return False
+    api = connect(found[0].plan.is_airflow_2)
+    to_send = sum(bool(each.plan.steps and not each.plan.refused) for each in found)
+    if to_send:
+        api.sign_in()
+        if not (options.yes or _is_confirmed(to_send)):
+            _say(["Nothing was sent."])
+            _write_json((each, None) for each in found) if is_json else None
+            return True
+    mendings = [Mending(each, means(api)) for each in found]
+
+    def on_end(mending: Mending) -> None:
+        done = sum(each.ending is not None for each in mendings)
+        result = mending.ending.result if mending.ending else ""
+        _on_step(mending.found.plan.run, f"{result} ({done:,} of {len(mendings):,})")
+
+    with _sigterm_as_interrupt():
+        stopped_by = mend_all(mendings, options.max_parallel, on_end)
+    endings = [(each.found, each.ending) for each in mendings if each.ending]
+    if is_json:
+        _write_json(endings)
+    _say(["", *render.ending_lines(endings)], err=is_json)
+    if stopped_by:
+        raise WatchdogError(f"{stopped_by.rstrip('.')}. Run the same command again to go on.")
+    if refusals := sum(ending.is_api_error for _, ending in endings):
+        raise WatchdogError(f"Airflow's API refused a request for {counted(refusals, 'run')}")
+    return any(ending.leaves_work for _, ending in endings)
+
+
+def _connection(options: Options) -> Callable[[bool], AirflowApi]:
+    """The options are checked now, and not after a long audit."""
+    if not options.airflow_url:
+        raise WatchdogError("--apply needs --airflow-url")
+    if not options.airflow_timeout:
+        raise WatchdogError("--airflow-timeout must be more than 0s")
+    return functools.partial(
+        AirflowApi,
+        base_url(options.airflow_url),
+        credentials(
+            options.airflow_user, options.airflow_password_file, options.airflow_token_file
+        ),
+        tls_context(options.airflow_ca_file),
+        options.airflow_timeout,
+    )
+
+
+def _open_store(directory: Path, is_chosen: bool, stack: contextlib.ExitStack) -> Store | None:
+    """A misspelt directory must not bring acknowledged losses back into the plans."""
+    directory = directory.expanduser()
+    if (directory / FILE_NAME).exists():
+        store = Store(directory)
+        stack.callback(store.file.close)
+        return store
+    if is_chosen and not directory.is_dir():
+        raise StateError(f"there is no state directory {directory}")
+    if is_chosen:
+        _say([f"{directory} holds no incidents, so only the database is looked at."])
+    return None
+
+
+def _is_confirmed(runs: int) -> bool:
+    try:
+        return click.confirm(f"Carry out the plans for {counted(runs, 'run')}?", err=True)
+    except click.Abort:
+        raise WatchdogError("no answer was given, so nothing was sent: --yes gives one") from None
+
+
+@contextlib.contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """So that a pod that is told to stop still says where each run stands."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _on_step(run: RunRef, text: str) -> None:
+    _say([f"{render.run_name(run)}: {text}"])
+
+
+def _say(lines: Iterable[str], *, err: bool = True) -> None:
+    for line in lines:
+        click.echo(printable(line), err=err)
+
+
+def _write_json(endings: Iterable[tuple[Found, Ending | None]]) -> None:
+    json.dump([render.as_json(*each) for each in endings], sys.stdout, indent=2)
+    click.echo()

@@ -1,0 +1,93 @@
+"""One damaged run, and what a fresh look at the database makes of it."""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import cached_property
+
+from ti_watchdog.metadb.database import MetadataDatabase
+from ti_watchdog.vanished.detect.case import Case
+from ti_watchdog.vanished.detect.judge import judge
+from ti_watchdog.vanished.model import Key, RunRef
+from ti_watchdog.vanished.plan.graph import RowGraph
+from ti_watchdog.vanished.plan.steps import Plan
+from ti_watchdog.vanished.read.cases import CaseReader
+from ti_watchdog.vanished.read.runs import read_runs
+from ti_watchdog.vanished.reconcile import Changes, Reported, reconcile
+from ti_watchdog.vanished.report.aftermath import Aftermath
+from ti_watchdog.vanished.report.recovery import plan_for
+from ti_watchdog.vanished.report.work import WorkState, work_of
+from ti_watchdog.vanished.terms import Resolution, Work
+
+NEVER = timedelta.max
+
+
+@dataclass(frozen=True)
+class Look:
+    aftermath: Aftermath
+    lost: Set[Key]
+    """Missing, with their work undone."""
+    records: Set[Key]
+    """Missing, but their work was done."""
+    back: Mapping[Key, WorkState]
+    only_marked: Set[Key]
+    """Successful only because the run was marked so."""
+    announced: Set[Key]
+
+    @property
+    def case(self) -> Case:
+        return self.aftermath.case
+
+    @property
+    def is_settled(self) -> bool:
+        is_done = all(state.work is Work.DONE for state in self.back.values())
+        return is_done and not self.lost and not self.only_marked
+
+    @cached_property
+    def plan(self) -> Plan:
+        to_redo = {key for state in self.back.values() for key in state.to_redo}
+        return plan_for(self.aftermath, self.lost, to_redo | self.only_marked, self.announced)
+
+
+@dataclass(frozen=True, slots=True)
+class DamagedRun:
+    run: RunRef
+    reported: Reported
+    """What the daemon and the notes know, and the database may no longer show."""
+    keys: frozenset[Key]
+    """The rows to bring back. Other missing rows are acknowledged, or only suspected."""
+    is_marked_successful: bool = False
+
+    def look_at(self, case: Case, announced: Set[Key] = frozenset()) -> Look:
+        changes = changes_in(case, self.reported)
+        missing = {key: each for key, each in changes.missing.items() if key in self.keys}
+        records = {key for key, each in missing.items() if each[1]}
+        returned = {key for key, why in changes.ended.items() if why is Resolution.ROW_BACK}
+        back = {key: work_of(case, key) for key in self.keys & returned}
+        rows = RowGraph(case).of_tasks(key.task_id for key in case.rows)
+        only_marked = {key for key in rows if case.rows[key][:2] == ("success", 0)}
+        return Look(
+            Aftermath(case, changes.missing, changes.undone),
+            missing.keys() - records,
+            records,
+            back,
+            only_marked if self.is_marked_successful else set(),
+            announced,
+        )
+
+    def remembering(self, case: Case) -> "DamagedRun":
+        """With its missing rows known, so that they are followed once they are back."""
+        missing = {**self.reported.missing, **changes_in(case, self.reported).missing}
+        return replace(self, reported=replace(self.reported, missing=missing))
+
+
+def changes_in(case: Case, reported: Reported) -> Changes:
+    """The daemon's own reasoning, so that the two agree on what is lost."""
+    return reconcile(case, judge(case, reported.known_absent(case)), reported, (), NEVER, case.now)
+
+
+def read_case(database: MetadataDatabase, reader: CaseReader, run: RunRef) -> Case | None:
+    """None if the run has been deleted."""
+    with database.snapshot() as snapshot:
+        found = read_runs(snapshot, [run.id])
+        return reader.read_case(snapshot, found[0]) if found and found[0].ref == run else None

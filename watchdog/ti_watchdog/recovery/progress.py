@@ -1,0 +1,94 @@
+"""What a look says about a run that is being mended."""
+
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+
+from ti_watchdog.recovery.damaged_run import Look
+from ti_watchdog.recovery.result import Ending, Result
+from ti_watchdog.recovery.survey import Found
+from ti_watchdog.vanished.detect.judge import lacks_row
+from ti_watchdog.vanished.model import FINISHED, NO_STATE, Key
+from ti_watchdog.vanished.plan.curl import EXECUTOR_LAG_SECONDS
+from ti_watchdog.vanished.plan.steps import (
+    Clear,
+    CreateRows,
+    MarkRow,
+    MarkRun,
+    Write,
+    is_covered,
+    named,
+)
+from ti_watchdog.vanished.terms import Work
+
+
+def cools_down_at(look: Look) -> datetime | None:
+    """From when no late report on an earlier try can fail the rows that the plan starts."""
+    case, announced = look.case, look.plan.announced
+    ends = (row.end_date for key, row in case.rows.items() if is_covered(key, announced))
+    events = (event.at for key in look.lost for event in case.events_of(key)[-1:])
+    # Where the log has no events, the run's end is the latest that a row can have been lost.
+    latest = max(filter(None, (*ends, *events, case.run.end_date)), default=None)
+    return latest and min(latest, case.now) + timedelta(seconds=EXECUTOR_LAG_SECONDS)
+
+
+def has_rows(look: Look, keys: Iterable[Key]) -> bool:
+    return not any(lacks_row(key, look.case.indexes) for key in keys)
+
+
+def has_failed_since(look: Look, moment: datetime) -> bool:
+    rows = (look.case.rows[key] for state in look.back.values() for key in state.to_redo)
+    return any(row.state == "failed" and (row.end_date or moment) > moment for row in rows)
+
+
+def shows_effect(step: Write, before: Look, now: Look) -> bool:
+    """For the steps whose effect lies in rows that nothing else moves on."""
+    match step:
+        case CreateRows() | MarkRun("success") | MarkRow(state="success"):
+            holes = (key for key in before.lost if (key.task_id, 0) not in before.case.indexes)
+            return has_rows(now, holes)
+        case Clear(targets, requeues=False) if not now.case.run.is_active:
+            cleared = set(targets)
+            return all(
+                row.state == NO_STATE or before.case.run.end_date != now.case.run.end_date
+                for key, row in now.case.rows.items()
+                if is_covered(key, cleared)
+            )
+    return True
+
+
+def ending_of(look: Look, found: Found, is_time_up: bool) -> Ending | None:
+    """None while it is worth waiting."""
+    case, reruns = look.case, set(found.plan.reruns)
+    is_stopped = not case.run.is_active
+    # A run that was at work before goes on with tasks that are none of our business.
+    is_ours_done = found.is_active and all(
+        row.state in FINISHED for key, row in case.rows.items() if is_covered(key, reruns)
+    )
+    if look.is_settled and (is_stopped or is_ours_done or is_time_up):
+        failed = [
+            k for k, row in case.rows.items() if row.state == "failed" and is_covered(k, reruns)
+        ]
+        return Ending(
+            Result.RECOVERED, f"But {named(failed)} ran again and failed." if failed else None
+        )
+    if case.dag.is_paused and not is_stopped:
+        return Ending(Result.RUNNING, "The run goes on when someone unpauses its DAG.")
+    if not (is_stopped or is_time_up):
+        return None
+    if trouble := _trouble(look, is_stopped):
+        return Ending(Result.FAILED, trouble)
+    return Ending(Result.RUNNING)
+
+
+def _trouble(look: Look, is_stopped: bool) -> str | None:
+    rows = look.case.rows
+    to_redo = {key for state in look.back.values() for key in state.to_redo}
+    if failed := [key for key in to_redo if rows[key].state == "failed"]:
+        return f"{named(failed)} failed. Mend the cause, and recover the run again."
+    if look.lost and is_stopped:
+        return f"The run has ended, and still lacks {named(look.lost)}. Recover it again."
+    if is_stopped or any(
+        state.work is not Work.RUNNING for state in look.back.values() if state.to_redo
+    ):
+        return f"{named(to_redo | look.only_marked)} has yet to run. Recover the run again."
+    return None
