@@ -6,6 +6,7 @@ Every public method is one committed transaction. Task arguments begin `SECRET-`
 import copy
 import functools
 import hashlib
+import itertools
 import json
 import uuid
 import zlib
@@ -49,6 +50,23 @@ def without_task(document, task_id):
     for fields in operators(document).values():
         if task_id in fields.get("downstream_task_ids", ()):
             fields["downstream_task_ids"].remove(task_id)
+    return document
+
+
+def shaped(airflow, *chains, mapped=(), **fields):
+    """A DAG from chains such as `"a b c"`. A `mapped` task has 3 indexes; `fields` are by task."""
+    document = airflow.sample("literal")
+    samples = {each.get("__var", each)["task_id"]: each for each in document["dag"]["tasks"]}
+    tasks = {}
+    for names in map(str.split, chains):
+        for name in names:
+            if name not in tasks:
+                tasks[name] = copy.deepcopy(samples["wait" if name in mapped else "publish"])
+                own = {"task_id": name, "downstream_task_ids": [], **fields.get(name, {})}
+                tasks[name].get("__var", tasks[name]).update(own)
+        for parent, child in itertools.pairwise(names):
+            tasks[parent].get("__var", tasks[parent])["downstream_task_ids"].append(child)
+    document["dag"]["tasks"] = list(tasks.values())
     return document
 
 
@@ -115,7 +133,8 @@ class Airflow:
         if not previous:
             if not self.is_2 and not tables.execute("SELECT 1 FROM dag_bundle").all():
                 tables.insert("dag_bundle", name="dags")
-            tables.insert("dag", dag_id=dag_id, bundle_name="dags", max_active_runs=16)
+            settings = {"bundle_name": "dags", "max_active_runs": 16, "is_paused": False}
+            tables.insert("dag", dag_id=dag_id, **settings)
         dates = dict.fromkeys(("created_at", "last_updated"), self.now())
         if self.is_2:
             tables.delete("serialized_dag", dag_id=dag_id)
@@ -361,10 +380,22 @@ class Run:
         self._next_try(task, index, "up_for_retry")
 
     @committed
-    def clear(self, task, index=-1):
+    def mark(self, task, state, index=-1):
+        """As a person does: no try is made, and no task logs it."""
+        row, now = self.rows[task, index], self.airflow.now()
+        row.state, row.started = state, row.started or now
+        self._update(task, index, end_date=now)
+
+    @committed
+    def clear(self, task, index=-1, requeue=True):
         self._next_try(task, index, None)
         self.airflow.log("post_clear_task_instances", **self.name, execution_date=self.logical_date)
         self.tables.update("dag_run", {"id": self.id}, state=self.state, clear_number=1)
+        if requeue:
+            self.requeue()
+
+    @committed
+    def requeue(self):
         if self.state not in ("queued", "running"):
             now = self.airflow.now()
             self._update_run("running", queued_at=now, start_date=now, end_date=None)

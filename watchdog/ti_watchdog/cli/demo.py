@@ -1,6 +1,8 @@
 """`ti-watchdog demo`"""
 
+import contextlib
 import json
+import shlex
 import shutil
 import tempfile
 import time
@@ -12,6 +14,7 @@ import click
 from ti_watchdog.checks import Findings
 from ti_watchdog.cli.options import listen_option
 from ti_watchdog.config.load import load_settings
+from ti_watchdog.config.settings import Settings
 from ti_watchdog.daemon.daemon import Daemon
 from ti_watchdog.daemon.process import serve
 from ti_watchdog.deadlocks.offline import explain_text
@@ -19,8 +22,12 @@ from ti_watchdog.delivery.log import Stdout, WriteLine
 from ti_watchdog.demo.airflow import PretendAirflow
 from ti_watchdog.demo.workload import Workload
 from ti_watchdog.errors import ConfigError
+from ti_watchdog.metadb.database import MetadataDatabase
+from ti_watchdog.recovery.survey import Survey, Wanted
+from ti_watchdog.render.recovery import how_to_apply, plan_lines
 from ti_watchdog.render.terminal import printable
 from ti_watchdog.timestamps import parse_duration
+from ti_watchdog.vanished.read.cases import CaseReader
 
 # Short enough to watch.
 SETTINGS = {
@@ -35,6 +42,7 @@ Ctrl-C ends it.
   Pages     http://{address}/
   Metrics   http://{address}/metrics
   Commands  ti-watchdog incidents list --state-dir {state}
+            ti-watchdog recover --state-dir {state} --db-url {url}
 """
 
 
@@ -73,9 +81,18 @@ def _run(
         recorded = files("ti_watchdog.demo").joinpath("deadlock.txt").read_text()
         daemon.state.store().commit("deadlocks", Findings([*explain_text(recorded)]))
 
-    workload = Workload(airflow, lambda text: tell(_line("simulation", text)), replay_deadlock)
+    def narrate(text: str) -> None:
+        tell(_line("simulation", text))
+
+    def show_plan(dag_id: str) -> None:
+        lines = _plan(load_settings(None, flags, {}), dag_id)
+        command = f"$ ti-watchdog recover --dag {dag_id}"
+        tell("\n".join(f"    {line}".rstrip() for line in ("", command, *lines, "")))
+
+    workload = Workload(airflow, narrate, replay_deadlock, show_plan)
     workload.advance()
-    tell(INTRODUCTION.format(address=daemon.web.address, state=daemon.state.path))
+    state, url = (shlex.quote(str(each)) for each in (daemon.state.path, flags["database.url"]))
+    tell(INTRODUCTION.format(address=daemon.web.address, state=state, url=url))
     deadline = time.monotonic() + seconds
 
     def keep_going() -> bool:
@@ -93,6 +110,13 @@ def _daemon(flags: dict[str, object], listen: str | None, write_line: WriteLine)
         if listen:
             raise
         return _daemon(flags, "127.0.0.1:0", write_line)  # The usual port is taken.
+
+
+def _plan(settings: Settings, dag_id: str) -> list[str]:
+    wanted = Wanted(ids=(), since=None, dag_glob=dag_id, run_id=None)
+    with contextlib.closing(MetadataDatabase(settings.database)) as database:
+        found = Survey(database, CaseReader(settings), None, (), (), wanted).run()
+    return [*plan_lines(found), *how_to_apply(found)]
 
 
 def _retell(line: str, write_line: WriteLine) -> None:

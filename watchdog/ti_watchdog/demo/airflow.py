@@ -86,7 +86,7 @@ class PretendAirflow:
         self._connection.commit()
 
     def start_run(self, dag: Dag) -> "PretendRun":
-        self.execute("INSERT OR IGNORE INTO dag VALUES (:dag_id, 1)", dag_id=dag.dag_id)
+        self.execute("INSERT OR IGNORE INTO dag VALUES (:dag_id, 1, FALSE)", dag_id=dag.dag_id)
         self.execute(
             "INSERT OR IGNORE INTO serialized_dag VALUES (:id, :id, :id, :data, NULL, :now, :now)",
             id=dag.dag_id,

@@ -2,7 +2,7 @@
 PRAGMA journal_mode = WAL;
 CREATE TABLE alembic_version (version_num TEXT);
 INSERT INTO alembic_version VALUES ('d2f4e1b3c5a7');
-CREATE TABLE dag (dag_id TEXT PRIMARY KEY, max_active_runs INTEGER);
+CREATE TABLE dag (dag_id TEXT PRIMARY KEY, max_active_runs INTEGER, is_paused BOOLEAN);
 CREATE TABLE serialized_dag (
     dag_version_id TEXT PRIMARY KEY, dag_id TEXT, dag_hash TEXT, data TEXT, data_compressed BLOB,
     created_at TEXT, last_updated TEXT

@@ -23,6 +23,7 @@ BILLING = Dag("billing", CHAIN)
 INVENTORY = Dag("inventory", CHAIN, limited=("load",))
 WEATHER = Dag("weather", CHAIN)
 ROUND_SECONDS = 120
+ALERT = "the alert AirflowTaskInstanceVanished"
 
 
 class Workload:
@@ -31,7 +32,9 @@ class Workload:
         airflow: PretendAirflow,
         narrate: Callable[[str], None],
         replay_deadlock: Callable[[], None],
+        show_plan: Callable[[str], None],
     ) -> None:
+        self._show_plan = show_plan
         self._airflow = airflow
         self._narrate = narrate
         self._runs: list[PretendRun] = []
@@ -84,8 +87,11 @@ class Workload:
         run = self._start(BILLING)
         yield from self._lose_the_middle(run, after=6)
         run.set_state("failed")
-        yield 25
-        self._narrate("billing: someone follows the recovery steps.")
+        yield 8
+        self._narrate(f"billing: {ALERT} has paged, and names this command.")
+        self._show_plan(BILLING.dag_id)
+        yield 12
+        self._narrate("billing: someone adds --apply. A pretend Airflow has no API, so we act it.")
         run.add_row("wait_for_file")
         run.set_state("running")
         yield from _work(run, "wait_for_file")

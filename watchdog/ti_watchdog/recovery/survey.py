@@ -1,7 +1,7 @@
 """Finds the runs to recover: by an audit, in the daemon's state, and in the notes."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from fnmatch import fnmatchcase
@@ -11,7 +11,7 @@ from ti_watchdog.errors import OverLimitError, WatchdogError
 from ti_watchdog.incident import Kind, Status
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.recovery.damaged_run import DamagedRun, changes_in, read_case
-from ti_watchdog.recovery.notes import Note, Notes
+from ti_watchdog.recovery.notes import Note
 from ti_watchdog.store import search
 from ti_watchdog.store.store import Store
 from ti_watchdog.vanished.audit.scan import TOO_LARGE, audit
@@ -62,7 +62,7 @@ class Survey:
         database: MetadataDatabase,
         reader: CaseReader,
         store: Store | None,
-        notes: Notes,
+        notes: Iterable[Note],
         acknowledged: Collection[str],
         wanted: Wanted,
     ) -> None:
@@ -74,7 +74,9 @@ class Survey:
         self.left_out: Counter[str] = Counter()
         """Losses that are `ACKNOWLEDGED` or `SUSPECTED`, and runs for any other reason."""
 
-    def run(self, on_progress: Callable[[int, int], None]) -> list[Found]:
+    def run(
+        self, on_progress: Callable[[int, int], None] = lambda done, total: None
+    ) -> list[Found]:
         found = [each for case in self._cases(on_progress) if (each := self._consider(case))]
         for prefix, ids in self._matches.items():
             if len(ids) > 1:

@@ -39,7 +39,7 @@ WHERE dag_id = :dag_id AND created_at = (
 """
 """For a run that has no DAG version, may have lost a row or has an incident: its DAG's newest."""
 
-DAG_SETTINGS = "SELECT max_active_runs, is_paused FROM dag WHERE dag_id = :dag_id"
+DAG_SETTINGS = "SELECT max_active_runs, {is_paused} FROM dag WHERE dag_id = :dag_id"
 """For a run that may have lost a row or has an incident: what holds back its DAG's runs."""
 
 RECORDS_BY_DAG = (
@@ -127,7 +127,8 @@ class StructureReader:
 
     def dag_today(self, snapshot: Snapshot, run: Run, structure: RunStructure) -> DagToday:
         dag_id = run.ref.dag_id
-        limit, is_paused = next(iter(snapshot.rows(DAG_SETTINGS, dag_id=dag_id)), (None, False))
+        sql = DAG_SETTINGS.format(is_paused=snapshot.schema.column_or_null("dag", "is_paused"))
+        limit, is_paused = next(iter(snapshot.rows(sql, dag_id=dag_id)), (None, False))
         if snapshot.schema.has_versions:
             latest = snapshot.value(LATEST_VERSION, dag_id=dag_id)
             is_newer = latest is not None and latest not in structure.version_ids
