@@ -44,7 +44,7 @@ def test_every_run_is_recovered_and_a_second_command_repeats_nothing(site_on, re
     writes = list(site.api.writes)
     assert site.apply() == {}
     assert site.api.writes == writes
-    assert list((site.state_dir / "recover").iterdir()) == []
+    assert list(site.state_dir.glob("recover/*.json")) == []
 
 
 def test_without_apply_nothing_is_sent_or_stored(site):
@@ -149,6 +149,19 @@ def test_someone_who_is_quicker_leaves_us_nothing_to_repeat(site, dag_id):
     assert max(Counter(site.api.work).values()) == 1
 
 
+@pytest.mark.slow
+def test_two_commands_with_one_state_directory_take_turns_at_each_run(site_on):
+    site = site_on("2.11.2")
+    for number in range(4):
+        site.damage("mapped", f"run_{number}")
+    command = COMMAND + site.arguments(*site.to_apply("--yes"))
+
+    both = [subprocess.Popen(command, env=environment()) for _ in range(2)]
+
+    assert [process.wait() for process in both] == [0, 0]
+    assert len(site.api.writes) == len(set(map(str, site.api.writes))) == 4 * 3
+
+
 def test_work_that_fails_is_not_recovered_and_gets_a_plan_of_its_own(site):
     site.damage("chain")
     site.api.failing = {"victim"}
@@ -176,6 +189,7 @@ def test_a_run_that_takes_longer_than_the_wait_is_running_and_is_only_watched_ne
     assert len(site.api.writes) == 1
 
 
+@pytest.mark.slow
 def test_a_paused_dag_is_not_waited_for(site):
     site.damage("chain")
     site.airflow.sql("UPDATE dag SET is_paused = TRUE")
@@ -183,7 +197,7 @@ def test_a_paused_dag_is_not_waited_for(site):
 
     run = site.apply(code=1)["run"]
     assert run["result"] == "running"
-    assert "unpauses" in run["detail"]
+    assert "paused" in run["detail"]
     assert any("paused" in text for text in run["cautions"])
 
 

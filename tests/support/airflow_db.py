@@ -134,7 +134,7 @@ class Airflow:
             if not self.is_2 and not tables.execute("SELECT 1 FROM dag_bundle").all():
                 tables.insert("dag_bundle", name="dags")
             settings = {"bundle_name": "dags", "max_active_runs": 16, "is_paused": False}
-            tables.insert("dag", dag_id=dag_id, **settings)
+            tables.insert("dag", dag_id=dag_id, is_stale=False, **settings)
         dates = dict.fromkeys(("created_at", "last_updated"), self.now())
         if self.is_2:
             tables.delete("serialized_dag", dag_id=dag_id)

@@ -338,6 +338,30 @@ def test_a_pinned_run_of_3_0_needs_a_person(stage):
     assert "tied to a version of its DAG bundle" in plan["refused"]
 
 
+def test_a_backfill_of_airflow_2_is_not_left_queued_for_good(stage):
+    airflow, _ = stage(release="2.11.2")
+    lose_and_finish(start(airflow, "first leaf", columns={"run_type": "backfill"}), "leaf")
+
+    assert "does not run a backfill's tasks" in plan_of(airflow)["refused"]
+
+
+def test_a_loop_that_went_on_without_its_parent_needs_a_person(stage):
+    airflow, _ = stage(release="3.4.1")
+    airflow.start_loop("run", passes=2)
+    airflow.sql("DELETE FROM task_instance WHERE task_id = 'extract'")
+    airflow.sql("UPDATE task_instance SET state = 'success'")
+
+    assert "a task in a loop: body." in plan_of(airflow)["refused"]
+
+
+def test_a_teardown_that_lost_only_its_record_has_torn_down(stage):
+    airflow, _ = stage(release="3.2.0")
+    run = start(airflow, "up job down", "up down", mapped=["job"], up=SETUP, down=TEARDOWN)
+    lose_and_finish(run, ("job", 1)).delete_row("down")
+
+    assert plan_of(airflow)["reruns"] == ["down", "job[0]", "up"]
+
+
 def test_no_plan_clears_its_way_into_another_dag(stage):
     airflow, _ = stage(release="2.11.2")
     marker = {"_task_type": "ExternalTaskMarker"}

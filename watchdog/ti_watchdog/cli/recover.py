@@ -110,6 +110,7 @@ def command(**given: Any) -> None:
     reader, notes, progress = CaseReader(settings), Notes(settings.state.dir), AuditProgress()
     with contextlib.ExitStack() as stack:
         database = stack.enter_context(contextlib.closing(MetadataDatabase(settings.database)))
+        stack.callback(notes.close)
         store = _open_store(settings.state.dir, "dir" in settings.state.model_fields_set, stack)
         with database.snapshot() as snapshot:
             since = start_of_window(options.since, snapshot.now)

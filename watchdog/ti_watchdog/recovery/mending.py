@@ -76,7 +76,12 @@ class Mending:
         self._deadline = time.monotonic() + self._means.wait.total_seconds()
         try:
             self._require_something_to_do()
-            yield from self._take_the_steps()
+            # With no steps shown nobody has said yes to any, whatever the run needs by now.
+            if self.found.plan.steps:
+                while not self._means.notes.claim(self._damaged.run):
+                    yield
+                yield from self._take_the_steps()
+                self._means.notes.release(self._damaged.run)
             self._is_only_watching = True
             yield from self._watch()
         except _EndedError as ended:
@@ -85,6 +90,7 @@ class Mending:
             self.stop(str(error))
         except RequestRefusedError as error:
             self.stop(str(error), is_api_error=True)
+        self._means.notes.release(self._damaged.run)
         if self.ending and not self.ending.leaves_work:
             self._means.notes.discard(self._damaged.run)
 
@@ -114,8 +120,6 @@ class Mending:
             raise _EndedError(Ending(Result.RECOVERED if found.is_noted else Result.NOTHING_TO_DO))
 
     def _take_the_steps(self) -> Waiting:
-        if not self.found.plan.steps:
-            return  # Nobody has said yes to any step, whatever the run needs by now.
         for _ in range(MOST_PLANS):
             look = self._look()
             if has_failed_since(look, self.found.seen_at):

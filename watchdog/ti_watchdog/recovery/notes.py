@@ -3,11 +3,14 @@
 Once a row is back, the database no longer shows that it was ever lost. A note holds no steps.
 """
 
+import contextlib
+import errno
+import fcntl
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from ti_watchdog.errors import StateError
 from ti_watchdog.vanished.model import Key, RunRef
@@ -27,6 +30,7 @@ class Notes:
 
     def __init__(self, state_dir: Path) -> None:
         self._folder = state_dir.expanduser() / FOLDER
+        self._locks: IO[bytes] | None = None
 
     def __iter__(self) -> Iterator[Note]:
         for path in sorted(self._folder.glob("*.json")):
@@ -39,21 +43,47 @@ class Notes:
             except (OSError, ValueError, TypeError, LookupError):
                 raise StateError(f"cannot read the note {path}: mend or delete it") from None
 
+    def claim(self, run: RunRef) -> bool:
+        """False while another command has the run. The claim ends with `release` or the process."""
+        with self._writing():
+            self._locks = self._locks or (self._folder / "lock").open("ab")
+            try:
+                fcntl.lockf(self._locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, run.id)
+            except OSError as error:
+                if error.errno not in (errno.EACCES, errno.EAGAIN):
+                    raise
+                return False
+        return True
+
+    def release(self, run: RunRef) -> None:
+        if self._locks:
+            fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, run.id)
+
+    def close(self) -> None:
+        if self._locks:
+            self._locks.close()
+            self._locks = None
+
     def save(self, note: Note) -> None:
         path = self._path(note.run)
         draft = path.with_suffix(f".{os.getpid()}.draft")
-        try:
-            self._folder.mkdir(mode=0o750, parents=True, exist_ok=True)
+        with self._writing():
             draft.write_text(json.dumps(note._asdict() | {"keys": sorted(note.keys)}))
             draft.replace(path)
-        except OSError as error:
-            raise StateError(
-                f"cannot keep notes in {self._folder}: {error.strerror}. "
-                "Give a --state-dir that can be written"
-            ) from None
 
     def discard(self, run: RunRef) -> None:
         self._path(run).unlink(missing_ok=True)
 
     def _path(self, run: RunRef) -> Path:
         return self._folder / f"{run.group.partition(':')[2]}.json"
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            self._folder.mkdir(mode=0o750, parents=True, exist_ok=True)
+            yield
+        except OSError as error:
+            raise StateError(
+                f"cannot keep notes in {self._folder}: {error.strerror}. "
+                "Give a --state-dir that can be written"
+            ) from None

@@ -20,6 +20,9 @@ from ti_watchdog.vanished.plan.steps import (
 )
 from ti_watchdog.vanished.terms import Work
 
+# Tasks that were already queued still run in a paused DAG.
+AT_REST = timedelta(seconds=10)
+
 
 def cools_down_at(look: Look) -> datetime | None:
     """From when no late report on an earlier try can fail the rows that the plan starts."""
@@ -71,13 +74,13 @@ def ending_of(look: Look, found: Found, is_time_up: bool) -> Ending | None:
         return Ending(
             Result.RECOVERED, f"But {named(failed)} ran again and failed." if failed else None
         )
-    if case.dag.is_paused and not is_stopped:
-        return Ending(Result.RUNNING, "The run goes on when someone unpauses its DAG.")
-    if not (is_stopped or is_time_up):
+    is_held = case.dag.is_paused or case.dag.is_stale
+    moved_at = max(filter(None, (case.newest_update, case.run.updated_at)), default=case.now)
+    if not (is_stopped or is_time_up or (is_held and case.now - moved_at > AT_REST)):
         return None
     if trouble := _trouble(look, is_stopped):
         return Ending(Result.FAILED, trouble)
-    return Ending(Result.RUNNING)
+    return Ending(Result.RUNNING, "Its DAG is paused, or its file is gone." if is_held else None)
 
 
 def _trouble(look: Look, is_stopped: bool) -> str | None:

@@ -77,6 +77,8 @@ class DagToday:
 
     max_active_runs: int | None = None
     is_paused: bool = False
+    is_stale: bool = False
+    """Its file is gone, or no longer defines it."""
     has_newer_version: bool = False
     newer: Structure | None = None
     """That version, if it can be read."""

@@ -27,10 +27,10 @@ def cautions(case: Case, plan: Plan, scopes: Set[Scope], unasked: Set[Key]) -> I
         yield f"Airflow creates all missing rows at once, so these run too: {named(unasked)}."
     if plan.changes_code:
         yield "The run moves to the DAG's latest version, and so to its newer code."
-    elif any(getattr(step, "on_latest_version", False) for step in plan.steps):
-        yield "If the DAG changes before the steps are taken, the run moves to that newer code."
     if case.dag.is_paused:
         yield "The DAG is paused, so nothing runs until someone unpauses it."
+    if case.dag.is_stale:
+        yield "Airflow no longer finds the DAG's file, so nothing runs until that is back."
     if untried := _untried(plan.release):
         yield untried
 
@@ -41,4 +41,6 @@ def _untried(release: Release) -> str | None:
         return f"These steps have not been run on Airflow {release}."
     if release.is_exact:
         return None
-    return f"These steps have been run on Airflow {tried}, but on no other release with its schema."
+    return (
+        f"These steps have been run on Airflow {tried}. Yours may be another with the same schema."
+    )

@@ -35,6 +35,7 @@ NEEDS_BASIC_AUTH = (
     "which by default it does not."
 )
 BY_ITSELF = "Nothing needs to be cleared: the scheduler is about to create the missing rows."
+MAY_CHANGE_CODE = "If the DAG has changed since this was written, the run moves to that newer code."
 UNTIL_FOUND = "--retry 150 --retry-delay 2 --retry-all-errors"
 WHILE_ACTIVE = (
     '(while answer=$({get}) || exit; printf %s "$answer" | '
@@ -52,6 +53,9 @@ def shell_steps(plan: Plan) -> list[RecoveryStep]:
     steps: list[RecoveryStep] = [
         {"text": text, "command": None} for text in (f"{BY_COMMAND} {by_hand}", *plan.cautions)
     ]
+    is_on_latest = any(isinstance(each, Clear) and each.on_latest_version for each in plan.steps)
+    if is_on_latest and not plan.changes_code:
+        steps.append({"text": MAY_CHANGE_CODE, "command": None})
     for group in _inseparable(plan.steps):
         commands = [command for step in group for command in _commands(plan, step)]
         text = " ".join(step.text for step in group)

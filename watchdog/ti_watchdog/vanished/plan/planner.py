@@ -4,11 +4,12 @@ from collections.abc import Iterator, Set
 from dataclasses import replace
 
 from ti_watchdog.vanished.model import FINISHED, Key
+from ti_watchdog.vanished.plan import refusals
 from ti_watchdog.vanished.plan.cautions import cautions
 from ti_watchdog.vanished.plan.clears import Clears
 from ti_watchdog.vanished.plan.damage import Damage
 from ti_watchdog.vanished.plan.graph import RowGraph
-from ti_watchdog.vanished.plan.restoring import NEW_RUN, Way, way_back
+from ti_watchdog.vanished.plan.restoring import NEW_RUN, Way, row_for_a_dry_run, way_back
 from ti_watchdog.vanished.plan.selection import Selection
 from ti_watchdog.vanished.plan.steps import (
     AwaitEnd,
@@ -30,7 +31,6 @@ NEEDS_A_CHANGE = (
     "Publish a changed DAG, wait until Airflow shows the new version, and run this again. "
     "A new description is change enough."
 )
-BY_HAND = "Start a new run of the DAG, or mend this one by hand."
 
 
 def plan_run(damage: Damage) -> Plan:
@@ -39,34 +39,43 @@ def plan_run(damage: Damage) -> Plan:
     if not (damage.lost or damage.to_redo):
         return plan
     try:
-        return _Planner(damage).complete(plan)
+        planner = _Planner(damage)
+        if planner.lacks_a_setup_or_teardown:
+            planner = _Planner(damage, creates_rows=True)
+        return planner.complete(plan)
     except CannotPlanError as reason:
         return replace(plan, refused=str(reason))
 
 
 class _Planner:
-    def __init__(self, damage: Damage) -> None:
+    def __init__(self, damage: Damage, creates_rows: bool = False) -> None:
         self._damage = damage
         self._case = case = damage.case
         self._graph = graph = RowGraph(case)
         self._clears = Clears(graph, case.release)
         self._lost_tasks = {key.task_id for key in damage.lost}
-        has_hole = not all(map(graph.has_rows, self._lost_tasks))
+        has_hole = creates_rows or not all(map(graph.has_rows, self._lost_tasks))
         self._way = way_back(case) if has_hole else Way.NOT_NEEDED
         self._changes_code = self._way is Way.AFTER_A_CHANGE or (
             case.dag.has_newer_version
             and (self._way is Way.ON_LATEST_VERSION or not case.run.is_pinned)
         )
-        self._require_a_structure()
+        refusals.require_a_way(case, self._lost_tasks, self._changes_code)
         self._created = self._tasks_that_get_rows() if has_hole or self._changes_code else set()
         self._chosen = Selection(
             damage, graph, self._clears, self._way, self._lost_tasks | self._created
         )
         self._cleared: set[Key] = set()
 
+    @property
+    def lacks_a_setup_or_teardown(self) -> bool:
+        """One that has to run again, though it has no row and would get none."""
+        needed = {name for each in self._chosen.scopes for name in (each.setup, *each.teardowns)}
+        return not all(map(self._graph.has_rows, needed - self._created))
+
     def complete(self, plan: Plan) -> Plan:
         steps = tuple(self._steps())
-        self._require_no_side_effects()
+        refusals.require_no_side_effects(self._case, self._lost_tasks, self._cleared)
         graph, chosen, case = self._graph, self._chosen, self._case
         reruns = {
             key
@@ -106,7 +115,9 @@ class _Planner:
             held |= self._graph.dependants({*postponed, *held})
             yield from self._round(rows - held, gaps - postponed, way, is_active)
             yield AwaitEnd()
-            self._require_no_setup("more than one task of a mapped group has lost the same index")
+            refusals.require_no_setup(
+                self._chosen.scopes, "more than one task of a mapped group has lost the same index"
+            )
             rows, gaps, way, is_active = rows & held, postponed, Way.NOT_NEEDED, False
             unfinished = set()
         yield from self._round(rows, gaps, way, is_active)
@@ -141,7 +152,7 @@ class _Planner:
         }
         late = clears.widened(rows & graph.dependants(awaited))
         if late and clears.adds_setups:
-            self._require_no_setup("an index of a mapped group is lost")
+            refusals.require_no_setup(self._chosen.scopes, "an index of a mapped group is lost")
         early = rows - late
         safe = frozenset() if is_active else early
         singled_out = {
@@ -187,14 +198,13 @@ class _Planner:
 
     def _restoring_step(self, way: Way, cleared: Set[Key]) -> Step | None:
         graph = self._graph
-        rows = sorted(graph.of_tasks(graph.tasks))
         match way:
-            case Way.BY_DRY_RUN:
-                return CreateRows(next(key for key in rows if key == Key(key.task_id)))
+            case Way.BY_DRY_RUN if through := row_for_a_dry_run(self._case):
+                return CreateRows(through)
             case Way.BY_MARKING_THE_RUN:
                 return MarkRun("success")
             case Way.BY_MARKING_A_ROW:
-                for key in rows:
+                for key in sorted(graph.of_tasks(graph.tasks)):
                     is_untouched = graph.rows[key].state == "success" and key not in cleared
                     if is_untouched and not self._chosen.failed_below(key):
                         return MarkRow(key, "success")
@@ -218,44 +228,3 @@ class _Planner:
         with_gap = {key.task_id for key in self._chosen.gaps}
         indexes = {key for key in self._case.expectation.claims if key.task_id in with_gap}
         return (indexes - self._damage.lost) | set(map(Key, self._created - self._lost_tasks))
-
-    def _require_a_structure(self) -> None:
-        case = self._case
-        if not case.structure.current or (
-            self._changes_code and case.dag.has_newer_version and not case.dag.newer
-        ):
-            raise CannotPlanError(
-                f"The DAG cannot be read, so it is not known what depends on the row. {BY_HAND}"
-            )
-        newer = case.dag.newer if self._changes_code else None
-        known = self._graph.tasks.keys() & (newer or case.structure.current).tasks.keys()
-        if dropped := self._lost_tasks - known:
-            raise CannotPlanError(
-                f"The DAG no longer has {named(dropped)}, so Airflow cannot create its row. "
-                "If its work is still needed, do it by hand."
-            )
-
-    def _require_no_setup(self, situation: str) -> None:
-        if self._chosen.scopes:
-            raise CannotPlanError(
-                f"Here {situation}, which takes two clears. "
-                f"The setup {named({scope.setup for scope in self._chosen.scopes})} "
-                f"or its teardown would run between them. {BY_HAND}"
-            )
-
-    def _require_no_side_effects(self) -> None:
-        tasks = {key.task_id: self._graph.tasks.get(key.task_id) for key in self._cleared}
-        tasks |= {name: self._graph.tasks[name] for name in self._lost_tasks}
-        if looped := {name for name, task in tasks.items() if task and task.loop}:
-            raise CannotPlanError(
-                f"{named(looped)} is part of a loop, and no steps are known for that. {NEW_RUN}"
-            )
-        reaching = {
-            key.task_id
-            for key in self._cleared
-            if (task := tasks[key.task_id]) and task.clears_other_dags
-        }
-        if reaching and self._case.is_airflow_2:
-            raise CannotPlanError(
-                f"Clearing {named(reaching)} would clear tasks of another DAG too. {BY_HAND}"
-            )

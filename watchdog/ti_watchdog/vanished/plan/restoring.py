@@ -3,7 +3,7 @@
 from enum import Enum, auto
 
 from ti_watchdog.vanished.detect.case import Case
-from ti_watchdog.vanished.model import UNMAPPED
+from ti_watchdog.vanished.model import UNMAPPED, Key
 from ti_watchdog.vanished.plan.steps import CannotPlanError
 
 NEW_RUN = "Start a new run of the DAG with the same configuration, and leave this one as it is."
@@ -22,9 +22,18 @@ class Way(Enum):
     BY_MARKING_THE_RUN = auto()
 
 
+def row_for_a_dry_run(case: Case) -> Key | None:
+    usable = (
+        key
+        for key in case.rows
+        if key.map_index == UNMAPPED and (task := case.task(key.task_id)) and not task.is_subdag
+    )
+    return min(usable, default=None)
+
+
 def way_back(case: Case) -> Way:
     if case.is_airflow_2:
-        if any(key.map_index == UNMAPPED and case.task(key.task_id) for key in case.rows):
+        if row_for_a_dry_run(case):
             return Way.BY_DRY_RUN
         return Way.BY_MARKING_A_ROW if case.rows else Way.BY_MARKING_THE_RUN
     if not case.run.is_pinned and (case.dag.has_newer_version or not case.rows):

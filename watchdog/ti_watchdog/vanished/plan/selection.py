@@ -108,6 +108,7 @@ class Selection:
     def _add_setups_and_teardowns(self, starting: Set[str]) -> None:
         """No task may run against a resource that has been torn down."""
         graph, size = self._graph, -1
+        lost_tasks = {key.task_id for key in self._damage.lost}
         while size != len(self.rows):
             size = len(self.rows)
             named = {key.task_id for key in self.rows}
@@ -116,7 +117,10 @@ class Selection:
             running = named | starting | {key.task_id for key in self.below}
             for scope in graph.scopes:
                 teardowns = graph.of_tasks(scope.teardowns)
-                is_torn_down = not all(map(self.stays_waiting, teardowns))
+                # A teardown that has no row, and whose work is not lost, has done it.
+                is_torn_down = not all(map(self.stays_waiting, teardowns)) or any(
+                    not graph.has_rows(name) for name in scope.teardowns - lost_tasks
+                )
                 is_added_by_airflow = self._clears.adds_setups and bool(scope.users & named)
                 is_used = bool(scope.users & running) or scope.setup in running
                 if is_used and (is_torn_down or is_added_by_airflow or scope.setup in named):

@@ -39,7 +39,7 @@ WHERE dag_id = :dag_id AND created_at = (
 """
 """For a run that has no DAG version, may have lost a row or has an incident: its DAG's newest."""
 
-DAG_SETTINGS = "SELECT max_active_runs, {is_paused} FROM dag WHERE dag_id = :dag_id"
+DAG_SETTINGS = "SELECT max_active_runs, {is_paused}, {is_stale} FROM dag WHERE dag_id = :dag_id"
 """For a run that may have lost a row or has an incident: what holds back its DAG's runs."""
 
 RECORDS_BY_DAG = (
@@ -126,9 +126,12 @@ class StructureReader:
         }
 
     def dag_today(self, snapshot: Snapshot, run: Run, structure: RunStructure) -> DagToday:
-        dag_id = run.ref.dag_id
-        sql = DAG_SETTINGS.format(is_paused=snapshot.schema.column_or_null("dag", "is_paused"))
-        limit, is_paused = next(iter(snapshot.rows(sql, dag_id=dag_id)), (None, False))
+        dag_id, column = run.ref.dag_id, snapshot.schema.column_or_null
+        is_stale = column("dag", "is_stale")
+        if snapshot.schema.has("dag", "is_active"):
+            is_stale = "NOT is_active"
+        sql = DAG_SETTINGS.format(is_paused=column("dag", "is_paused"), is_stale=is_stale)
+        limit, *flags = next(iter(snapshot.rows(sql, dag_id=dag_id)), (None, False, False))
         if snapshot.schema.has_versions:
             latest = snapshot.value(LATEST_VERSION, dag_id=dag_id)
             is_newer = latest is not None and latest not in structure.version_ids
@@ -136,7 +139,7 @@ class StructureReader:
         else:
             is_newer = structure.unjudged == DAG_CHANGED
             newer = structure.current if is_newer else None
-        return DagToday(limit, bool(is_paused), is_newer, newer)
+        return DagToday(limit, bool(flags[0]), bool(flags[1]), is_newer, newer)
 
     def _by_hash(self, snapshot: Snapshot, run: Run, record: _Record | None) -> RunStructure:
         if record is None:
