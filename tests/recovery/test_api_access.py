@@ -18,7 +18,7 @@ def with_token(site, text):
 @pytest.mark.parametrize("release", ["2.11.2", "3.3.1"])
 @pytest.mark.parametrize(
     "text",
-    [b"SECRET-ready", b"\xef\xbb\xbfBearer SECRET-ready\r\n", "SECRET-ready\n".encode("utf-16")],
+    [b"SECRET-ready", b"\xef\xbb\xbfBearer SECRET-ready\r\n"],
 )
 def test_a_ready_token_is_read_from_a_file(site_on, release, text):
     site = site_on(release)

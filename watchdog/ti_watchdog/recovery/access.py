@@ -44,7 +44,7 @@ Credentials = Password | TokenFile
 
 def read_password(path: Path) -> SecretStr:
     """Spaces may be part of a password. The line's end is not."""
-    lines = [line for line in re.split(r"[\r\n]", _read_text(path)) if line]
+    lines = [line for line in _read_text(path).split("\n") if line.strip()]
     if len(lines) != 1:
         raise WatchdogError(f"{path} must hold one line, with the password")
     return SecretStr(lines[0])
@@ -84,11 +84,8 @@ def _certificates(path: Path) -> str:
 
 def _read_text(path: Path) -> str:
     try:
-        content = path.expanduser().read_bytes()
+        return path.expanduser().read_text("utf-8-sig")
     except OSError as error:
         raise WatchdogError(f"cannot read {path}: {error.strerror}") from None
-    is_utf_16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))  # As PowerShell writes files.
-    try:
-        return content.decode("utf-16" if is_utf_16 else "utf-8-sig")
     except UnicodeError:
         raise WatchdogError(f"{path} is not text in UTF-8") from None
