@@ -58,6 +58,7 @@ def _lost_rows(airflow: Airflow, watch: Watch) -> None:
     airflow.publish("mapped", document)
     first, deleted, damaged = (airflow.start_run("mapped", name) for name in ("first", "b", "c"))
     damaged.produce("make", 2)
+    damaged.emit("make", first)
     damaged.expand("wait", 2)
     damaged.set("wait", "running", 0)
     watch.poll()
@@ -76,6 +77,7 @@ def _lost_rows(airflow: Airflow, watch: Watch) -> None:
     damaged.add_rows([("wait", 0)])
     first.succeed("make")
     late.set("publish", "failed")
+    late.delete_row("extract")
     watch.poll("vanished", "audit")
 
 

@@ -16,6 +16,7 @@ import pytest
 from tests.daemon.faults import Ledger
 from tests.support.daemon import cli
 from tests.support.processes import wait_for
+from ti_watchdog.store.migrations import FORMAT_VERSION
 
 
 @pytest.fixture
@@ -125,7 +126,7 @@ def test_state_of_a_newer_release_is_left_untouched(daemon, ledger):
     daemon.expect_failure("newer ti-watchdog")
     assert (daemon.get("/healthz")[0], path.read_bytes()) == (200, written)
 
-    set_format(1)
+    set_format(FORMAT_VERSION)
     ledger.check(daemon)
 
 

@@ -4,6 +4,8 @@ import csv
 import io
 import json
 import re
+import sqlite3
+from contextlib import closing
 
 import jsonschema
 import pytest
@@ -11,6 +13,7 @@ import pytest
 from tests.released.pinned import ORPHAN_CAUSES, by_id, differences, read_json, read_lines
 from tests.support.collisions import Collider, add_overdue_deferred_task
 from tests.support.daemon import INCIDENT, in_process
+from ti_watchdog.store.migrations import FORMAT_VERSION
 
 NAMES = ("on-call", "reloaded by hand", "acme", "lost_twice", "node-1", "gpu")
 
@@ -35,13 +38,35 @@ def without_advice(incident):
     return incident | {"evidence": incident["evidence"] | {"advice": []}}
 
 
+def beside_the_advice(site, incidents):
+    """A loss's steps are worked out anew, and its summary is put in the past as it resolves.
+
+    Those that the release had resolved stay whole.
+    """
+    ended = {key for key, each in exported(site).items() if each["status"] == "resolved"}
+
+    def reduced(incident):
+        if incident["kind"] != "vanished_task_instance" or incident["id"] in ended:
+            return incident
+        recovery = incident["evidence"]["recovery"]
+        shape = {name: type(value).__name__ for name, value in recovery.items()}
+        shape["airflow_release"] = recovery["airflow_release"]
+        incident = incident | {"evidence": incident["evidence"] | {"recovery": shape}}
+        return incident | {"summary": ""} if incident["status"] == "resolved" else incident
+
+    return {key: reduced(each) if each else each for key, each in incidents.items()}
+
+
 def assert_as_released(site, released, today):
     """The same ids, fields and values, in a shape that the release's own schema accepts."""
     assert today.keys() == released.keys()
-    assert differences(site.timeless(released), site.timeless(today)) == []
+    then, now = (site.timeless(beside_the_advice(site, each)) for each in (released, today))
+    assert differences(then, now) == []
     schema = jsonschema.Draft202012Validator(read_json(site.folder.parent / "incident.schema.json"))
     for incident in today.values():
         schema.validate(incident)
+        if incident["kind"] == "vanished_task_instance" and incident["status"] != "resolved":
+            assert incident["evidence"]["recovery"]["steps"]
 
 
 def test_the_record_has_every_kind_in_every_status(richest_site):
@@ -130,18 +155,19 @@ def test_every_incident_has_its_page_and_a_lost_row_its_graph(richest_site):
                 first_task = "make" if incident["dag_id"] == "mapped" else "extract"
                 assert any(first_task in svg for svg in re.findall("<svg.*?</svg>", page, re.S))
             answer = json.loads(daemon.get(f"/api/v1/incidents/{incident_id}")[1])
-            assert differences(incident, answer) == []
+            assert_as_released(richest_site, by_id([incident]), by_id([answer]))
 
 
 def test_a_restart_changes_nothing_keeps_the_counts_and_delivers_what_was_left_once(site):
     site.restore_state()
-    released = read_json(site.folder / "on-restart.json") | {"incidents": exported(site)}
+    released = read_json(site.folder / "on-restart.json")
     assert released["logged"]
     assert released["posted"]
 
     first = site.listen()
     assert differences(released, first) == []
-    assert first["incidents"].keys() == released["incidents"].keys()
+    then, now = (beside_the_advice(site, each) for each in (exported(site), first["incidents"]))
+    assert (differences(then, now), now.keys()) == ([], then.keys())
     assert site.listen() == first | {"logged": [], "posted": []}
 
 
@@ -160,6 +186,50 @@ def test_what_happened_while_it_was_down_is_judged_by_what_the_release_saw(site)
     for orphan in (each for each in before if each.startswith("o-")):
         first_seen_at = before[orphan]["evidence"]["first_seen_at"]
         assert today[orphan]["evidence"]["first_seen_at"] == first_seen_at
+
+
+def in_the_state(site, sql):
+    with closing(sqlite3.connect(site.state_dir / "state.sqlite3")) as connection, connection:
+        return connection.execute(sql).fetchall()
+
+
+def test_the_file_is_migrated_and_its_open_losses_come_to_share_their_runs_plan(richest_site):
+    assert in_the_state(richest_site, "PRAGMA user_version") == [(1,)]
+
+    silent = [each for each in richest_site.watch().values() if each["run_id"] == "silent"]
+    assert in_the_state(richest_site, "PRAGMA user_version") == [(FORMAT_VERSION,)]
+    first, second = (each["evidence"]["recovery"] for each in silent)
+    assert first["steps"]
+    assert first == second
+    with_steps = "SELECT 1 FROM incidents WHERE run_id = 'silent' AND body LIKE '%\"steps\"%'"
+    assert in_the_state(richest_site, with_steps) == []
+
+
+def test_a_loss_that_the_release_resolved_shows_no_commands(richest_site):
+    over = [
+        each for each in exported(richest_site).values() if each["run_id"] in ("back", "deleted")
+    ]
+
+    assert ["curl" in json.dumps(each) for each in over] == [True, True]
+    assert "curl" not in stored(richest_site, "show", *by_id(over))
+
+
+@pytest.mark.parametrize(
+    ("last_event", "outcome"), [("success", "record_only"), ("deferred", "silent_success")]
+)
+def test_a_success_that_the_release_noted_is_proved_again(richest_site, last_event, outcome):
+    """It did not look for a clear, so its word alone must not end a page."""
+    in_the_state(
+        richest_site,
+        "UPDATE memory SET value = replace(value, 'false', 'true') WHERE key = 'followed/4'",
+    )
+    relabel = (
+        f"UPDATE log SET event = '{last_event}' WHERE run_id = 'silent' AND event = 'deferred'"
+    )
+    richest_site.database.execute_unchecked([relabel])
+
+    today = richest_site.watch().values()
+    assert [each["outcome"] for each in today if each["run_id"] == "silent"] == [outcome] * 2
 
 
 def test_a_suspicion_expires_by_the_time_that_the_release_stored(richest_site):

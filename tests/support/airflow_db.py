@@ -420,6 +420,31 @@ class Run:
         self.tables.update("dag_run", {"id": self.id}, dag_hash=self.version.hash, state=self.state)
 
     @committed
+    def emit(self, task, *consumers, through_alias=False):
+        """An asset event of this task, which started these runs. Airflow 2 says dataset."""
+        airflow, tables = self.airflow, self.tables
+        word = "dataset" if airflow.is_2 else "asset"
+        uri = f"s3://{uuid.uuid4().hex}"
+        asset = {f"{word}_id": tables.insert(word, name=uri, uri=uri)}
+        if through_alias:
+            alias = tables.insert(f"{word}_alias", name=uri)
+            tables.insert(f"{word}_alias_{word}", alias_id=alias, **asset)
+        else:
+            reference = f"task_outlet_{word}_reference"
+            tables.insert(reference, dag_id=self.dag_id, task_id=task, **asset)
+        event = tables.insert(
+            f"{word}_event",
+            **asset,
+            extra='{"token": "SECRET-asset"}',
+            source_dag_id=self.dag_id,
+            source_run_id=self.run_id,
+            source_task_id=task,
+            timestamp=airflow.now(),
+        )
+        for run in consumers:
+            tables.insert(f"dagrun_{word}_event", dag_run_id=run.id, event_id=event)
+
+    @committed
     def finish(self, state="success"):
         self._update_run(state, end_date=self.airflow.now())
 

@@ -2,6 +2,9 @@
 
 import json
 
+from prometheus_client import CollectorRegistry
+
+from tests.support.daemon import in_process
 from ti_watchdog.config.settings import Settings
 from ti_watchdog.daemon.checks import build_runners
 from ti_watchdog.delivery.log import json_logger
@@ -11,6 +14,8 @@ from ti_watchdog.status import StatusBoard
 from ti_watchdog.store import search
 from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.vanished.audit.report import LossAudit
+from ti_watchdog.vanished.metrics import from_store
+from ti_watchdog.web.app import create_app
 
 
 class Watch:
@@ -75,6 +80,22 @@ class Watch:
     def lost(self, status="open"):
         """`{(run_id, task_id, map_index): confidence}`"""
         return _by_row(self.incidents(status=status))
+
+    def gauge(self, name):
+        (series,) = (each for metric, each in from_store(self.store).items() if metric.name == name)
+        return dict(series)
+
+    def cli(self, *arguments):
+        """What an `incidents` command prints."""
+        result = in_process("incidents", *arguments, "--state-dir", self._state.path)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    def page(self, path="/"):
+        app = create_app(self.settings, "127.0.0.1", self._board, self._state, CollectorRegistry())
+        response = app.test_client().get(path)
+        assert response.status_code == 200
+        return response.text
 
     def counter(self, name):
         series = self.store.counters().get(name, {})

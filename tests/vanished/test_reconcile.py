@@ -26,8 +26,10 @@ KNOWN, DOUBTED = Missing(None, False), Missing(iso(NOW), False)
 NOTHING = Changes([], [], {}, {}, set(), set(), Counter())
 
 
-def changes(verdict, *, rows=(), seen=None, missing=None, excused=(), expired=(), now=NOW):
-    run = Run(RunRef(1, "etl", "nightly"), "running", "manual", *[NOW] * 6, False, None)
+def changes(
+    verdict, *, rows=(), seen=None, missing=None, excused=(), expired=(), now=NOW, state="running"
+):
+    run = Run(RunRef(1, "etl", "nightly"), state, "manual", *[NOW] * 6, False, None)
     case = Case(
         now=now,
         release=named_release("2.11.2"),
@@ -81,7 +83,8 @@ def test_only_proof_opens_an_expired_suspicion_again():
 def test_a_suspicion_ends_in_three_ways_and_a_confirmed_loss_in_one(
     verdict, circumstances, resolution
 ):
-    ended = replace(NOTHING, ended={WAIT: resolution}, undone={"wait"})
+    back = {WAIT: False} if resolution is Resolution.ROW_BACK else {}
+    ended = replace(NOTHING, ended={WAIT: resolution}, undone={"wait"}, back=back)
 
     assert changes(verdict, missing=DOUBTED, **circumstances) == ended
     assert changes(verdict, missing=KNOWN, **circumstances) == (
@@ -98,6 +101,6 @@ def test_a_delete_that_only_memory_ties_to_the_row_excuses_it_until_it_is_back()
 
 
 def test_a_row_that_had_succeeded_leaves_no_work_undone():
-    lost = changes(Verdict([CONFIRMED]), seen=ROW._replace(state="success"))
+    lost = changes(Verdict([CONFIRMED]), seen=ROW._replace(state="success"), state="success")
 
     assert lost == replace(NOTHING, new=[CONFIRMED], missing={WAIT: Missing(None, True)})

@@ -47,6 +47,8 @@ class Findings:
 
     incidents: list[Incident] = field(default_factory=list)
     """Each in the state that it should now have. Repeating an unchanged one does nothing."""
+    refreshed: list[Incident] = field(default_factory=list)
+    """Stored incidents with newer details, which are saved but are not worth telling a sink."""
     save: dict[str, Any] = field(default_factory=dict)
     """JSON values for this check's later polls, by key. Their form is part of the state format."""
     discard: list[str] = field(default_factory=list)
@@ -57,12 +59,15 @@ class Findings:
     """Gauges and the server's own counters. Each replaces all series of its metric."""
     graphs: dict[str, Mapping[str, object]] = field(default_factory=dict)
     """A run's task graph by incident group: stored once, however many rows the run lost."""
+    plans: dict[str, Mapping[str, object]] = field(default_factory=dict)
+    """A run's recovery by group. Stored incidents that had the one before now have this one."""
     events: list[tuple[str, Json]] = field(default_factory=list)
     """Warnings for the log that are no incident: a name and its fields."""
 
     def absorb(self, later: "Findings") -> None:
         """Make two batches one transaction."""
         self.incidents += later.incidents
+        self.refreshed += later.refreshed
         for key in later.discard:
             self.save.pop(key, None)
         self.discard += later.discard
@@ -70,6 +75,7 @@ class Findings:
         self.counts += later.counts
         self.readings |= later.readings
         self.graphs |= later.graphs
+        self.plans |= later.plans
         self.events += later.events
 
 
@@ -80,7 +86,9 @@ class StoredState(Protocol):
 
     def unresolved(self, kind: Kind) -> dict[str, Confidence]: ...
 
-    def unresolved_in_group(self, group: str) -> Iterator[Incident]: ...
+    def followed_in_group(self, group: str) -> Iterator[Incident]: ...
+
+    def unsettled_in_group(self, group: str) -> set[str]: ...
 
     def saved(self, check: str, key: str) -> Any: ...
 

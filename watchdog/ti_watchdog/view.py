@@ -10,7 +10,7 @@ from typing import ClassVar, Generic, NamedTuple, cast
 
 from ti_watchdog import words
 from ti_watchdog.evidence import LiveJob
-from ti_watchdog.incident import Evidence, Incident
+from ti_watchdog.incident import Confidence, Evidence, Incident, Status
 from ti_watchdog.timestamps import as_utc
 
 Fact = tuple[str, str]
@@ -71,12 +71,32 @@ class IncidentView(ABC, Generic[Evidence]):
         """The subject of an incident that names no task."""
         return self.incident.dag_id or ""
 
+    def headline(self) -> str:
+        """The title, unless this incident is milder than others of its kind."""
+        return self.title
+
+    def is_warning(self) -> bool:
+        """Whether it wants a look, but not at once."""
+        incident = self.incident
+        return incident.status is Status.OPEN and incident.confidence is Confidence.SUSPECTED
+
+    def note(self) -> str | None:
+        """Who has dealt with it, and how. It comes before all else."""
+        if not (acknowledged := self.incident.acknowledgement):
+            return None
+        note = f": {acknowledged['note']}" if acknowledged["note"] else ""
+        return f"Acknowledged by {acknowledged['by']}{note}"
+
     def task_name(self) -> str:
         return words.task_name(self.incident.task_id, self.incident.map_index)
 
     def verdict(self) -> str:
         """What matters most about it."""
         return self.term(self.incident.outcome or self.incident.cause)
+
+    def detail(self) -> str | None:
+        """The same as one term, for a table."""
+        return self.incident.outcome or self.incident.cause or self.incident.group
 
     def dag_in_totals(self) -> str:
         return self.incident.dag_id or ""
@@ -135,8 +155,7 @@ class IncidentView(ABC, Generic[Evidence]):
         if incident.occurrence > 1:
             yield incident.opened_at, f"It happened again (occurrence {incident.occurrence})", True
         if acknowledged := incident.acknowledgement:
-            note = f": {acknowledged['note']}" if acknowledged["note"] else ""
-            yield acknowledged["at"], f"Acknowledged by {acknowledged['by']}{note}", False
+            yield acknowledged["at"], self.note() or "", False
         resolution = self.term(incident.resolution).lower()
         yield incident.resolved_at, f"Resolved: {resolution}" if resolution else "Resolved", False
 

@@ -5,7 +5,7 @@ import functools
 import getpass
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from ti_watchdog.render.formats import write_csv, write_json, write_jsonl
 from ti_watchdog.render.html_report import write_html
 from ti_watchdog.render.markdown import write_markdown
 from ti_watchdog.render.plain import write_table, write_text
-from ti_watchdog.store import search
+from ti_watchdog.store import search, work
 from ti_watchdog.store.search import Filter
 from ti_watchdog.store.store import Store
 from ti_watchdog.timestamps import utc_now
@@ -51,6 +51,7 @@ FILTERS = {
     "dag": ("GLOB", "DAG ids that match."),
     "run": ("RUN_ID", "Runs with this id."),
     "group": ("GROUP", "One run's losses, one cause or one signature."),
+    "work": ("WORK", "Of a row that is back: running, done, failed or children_not_rerun."),
 }
 
 
@@ -128,7 +129,9 @@ def show(store: Store, ids: Sequence[str], form: str) -> None:
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 @_with_store
 @_with_filter
-@click.option("--all", "everything", is_flag=True, help="Every open incident.")
+@click.option(
+    "--all", "everything", is_flag=True, help="Every open incident, and all work that went wrong."
+)
 @click.option("--note", help="What was done about it.")
 @click.option("--by", metavar="NAME", help="Who dealt with it.  [default: the login name]")
 @_format_option("text", "json")
@@ -144,19 +147,18 @@ def ack(
     """Mark incidents as dealt with, which ends their alerts: by id, or all that match filters."""
     if bool(ids) == (everything or wanted != Filter()):
         raise click.UsageError("give either ids, or filters or --all")
-    if not wanted.status:
-        wanted = replace(wanted, status=[Status.OPEN])
+    is_narrowed = ids or wanted.status or wanted.work
+    chosen = _chosen(store, wanted, ids) if is_narrowed else _alerting(store, wanted)
     who = by or _login_name()
-    acknowledged = (
-        store.acknowledge(incident.id, who, note) or incident
-        for incident in _chosen(store, wanted, ids)
-    )
+    acknowledged = (store.acknowledge(incident.id, who, note) or incident for incident in chosen)
     if form == "json":
         write_json(acknowledged, sys.stdout)
         return
     incident = None
     for incident in acknowledged:
-        click.echo(f"{incident.id} is {incident.status}.")
+        has_ended_alert = incident.acknowledgement and work.is_unsettled(incident)
+        status = Status.ACKNOWLEDGED if has_ended_alert else incident.status
+        click.echo(f"{incident.id} is {status}.")
     if incident is None:
         click.echo("No open incident matches.")
 
@@ -207,6 +209,12 @@ def export(
 def _chosen(store: Store, wanted: Filter, ids: Sequence[str]) -> Iterable[Incident]:
     """An unknown id is an error before anything is done."""
     return [search.by_prefix(store, each) for each in ids] if ids else search.every(store, wanted)
+
+
+def _alerting(store: Store, wanted: Filter) -> Iterator[Incident]:
+    yield from search.every(store, replace(wanted, status=[Status.OPEN]))
+    gone_wrong = search.every(store, replace(wanted, work=work.GONE_WRONG))
+    yield from (incident for incident in gone_wrong if not incident.acknowledgement)
 
 
 def _login_name() -> str:

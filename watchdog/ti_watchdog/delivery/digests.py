@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ti_watchdog.incident import Confidence, Kind
+from ti_watchdog.store import work
 from ti_watchdog.store.backlog import Header
 from ti_watchdog.store.lifecycle import ChangeType
+from ti_watchdog.vanished.terms import Outcome
 
 # A check saves a large run's losses in several batches.
 QUIET_SECONDS = 1.5
@@ -24,6 +26,8 @@ class Topic(NamedTuple):
     occurrence: int
     status: str
     confidence: str
+    warning: str | None
+    """What sets some of a run's losses apart from the others, which then get their own message."""
 
 
 @dataclass(slots=True)
@@ -34,6 +38,7 @@ class Digest:
     began_at: float
     grew_at: float
     outcome: str | None = None
+    work: str | None = None
     seqs: dict[str, int] = field(default_factory=dict)
     """The latest change of each incident."""
 
@@ -46,7 +51,8 @@ class Digest:
         )
         if is_plain and len(ids) == 1:
             return ids[0]
-        facts = repr((ids, tuple(self.topic), self.outcome)).encode()
+        # Receivers hold the keys of earlier releases, which knew no warning and no work.
+        facts = repr((ids, self.topic[:-1], self.outcome, *filter(None, [self.work]))).encode()
         return f"{ids[0]}.{hashlib.sha256(facts).hexdigest()[:12]}"
 
 
@@ -56,6 +62,7 @@ class Digests:
         self._gathering: dict[Topic, Digest] = {}
         self._sent_at: dict[Topic, float] = {}
         self._outcomes_sent: dict[Topic, str | None] = {}
+        self._warnings: dict[str, str] = {}
 
     def __len__(self) -> int:
         return len(self._gathering)
@@ -71,10 +78,14 @@ class Digests:
 
     def add(self, header: Header, now: float) -> None:
         self.read_through = header.seq
+        warning = _warning(header)
         topic = Topic(
-            header.kind, header.group, header.occurrence, header.status, header.confidence
+            header.kind, header.group, header.occurrence, header.status, header.confidence, warning
         )
-        if header.change == ChangeType.UPDATED and self._is_old_news(topic, header.outcome):
+        is_same_warning = self._exchange_warning(header.id, warning) == warning
+        is_update = header.change == ChangeType.UPDATED and is_same_warning
+        # Of a row that is back, only work that goes wrong or is put right is worth a message.
+        if is_update and (header.work or self._is_old_news(topic, header.outcome)):
             return
         digest = self._gathering.setdefault(
             topic, Digest(topic, header.change, header.seq, now, now)
@@ -82,6 +93,7 @@ class Digests:
         if digest.change == ChangeType.UPDATED:
             digest.change = header.change  # A new loss must not pass for news of an old one.
         digest.seqs[header.id], digest.outcome, digest.grew_at = header.seq, header.outcome, now
+        digest.work = header.work
 
     def take_ready(self, now: float, hurry: bool = False) -> Iterator[Digest]:
         """Oldest first. Each is closed as it is handed out: later changes start another."""
@@ -99,6 +111,15 @@ class Digests:
                 self._sent_at[topic] = now
             yield digest
 
+    def _exchange_warning(self, incident_id: str, warning: str | None) -> str | None:
+        """Returns the one that the incident had before."""
+        before = self._warnings.pop(incident_id, None)
+        if warning:
+            if len(self._warnings) >= OUTCOMES_REMEMBERED:
+                del self._warnings[next(iter(self._warnings))]
+            self._warnings[incident_id] = warning
+        return before
+
     def _is_old_news(self, topic: Topic, outcome: str | None) -> bool:
         """Evidence changes often as a run goes on. Only a new outcome is worth a message."""
         is_about_to_differ = topic in self._gathering and self._gathering[topic].outcome != outcome
@@ -110,3 +131,9 @@ class Digests:
         is_loss = digest.topic.kind == Kind.VANISHED
         longest = LONGEST_GATHERING_OF_LOSSES_SECONDS if is_loss else LONGEST_GATHERING_SECONDS
         return now - digest.grew_at >= QUIET_SECONDS or now - digest.began_at >= longest
+
+
+def _warning(header: Header) -> str | None:
+    if header.outcome == Outcome.RECORD_ONLY:
+        return header.outcome
+    return header.work if header.work in work.GONE_WRONG else None

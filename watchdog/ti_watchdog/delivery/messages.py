@@ -39,7 +39,8 @@ def slack_message(digest: Digest, incidents: Sequence[Incident], base_url: str |
     first = incidents[0]
     view = view_of(first)
     news = "" if first.kind.is_event or digest.change == "opened" else f" ({digest.change})"
-    lines = [f"*{view.title}{news}*", _slack(_summary(digest, first))]
+    lines = [f"*{view.headline()}{news}*"]
+    lines += map(_slack, filter(None, (view.note(), _summary(digest, first))))
     facts = view.group_facts(incidents, len(digest.seqs))
     lines += [f"{label}: `{_slack(value)}`" for label, value in facts]
     link = _link(digest, first, base_url)

@@ -8,6 +8,7 @@ from ti_watchdog.errors import UnpermittedError
 from ti_watchdog.metadb.mysql_server import grant, read_identity
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.triggers.queries import holder_tables
+from ti_watchdog.vanished.read.assets import asset_tables
 from ti_watchdog.vanished.read.runs import required_tables
 from ti_watchdog.vanished.read.structures import size_tables
 
@@ -55,11 +56,15 @@ def read_access(snapshot: Snapshot) -> Finding:
         holder_tables(schema)
     except UnpermittedError as error:
         return Finding("grants", "problem", f"Checks cannot run: {error}.", fix)
-    try:
-        schema.require(*size_tables(snapshot))
-    except UnpermittedError as error:
-        detail = f"An audit can miss a mapped task's last index: {error}."
-        return Finding("grants", "warning", detail, fix)
+    optional = {
+        "An audit can miss a mapped task's last index": size_tables(snapshot),
+        "An incident cannot name the runs that assets started": asset_tables(schema),
+    }
+    for consequence, tables in optional.items():
+        try:
+            schema.require(*tables)
+        except UnpermittedError as error:
+            return Finding("grants", "warning", f"{consequence}: {error}.", fix)
     return Finding("grants", "ok", "Every table that the checks need can be read.")
 
 

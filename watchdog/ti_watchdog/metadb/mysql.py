@@ -49,7 +49,8 @@ class MySQLSession(Session):
     """
     indexes_query = """
         SELECT DISTINCT index_name FROM information_schema.statistics
-        WHERE table_schema = DATABASE() AND table_name IN ('task_instance', 'dag_run', 'log', 'job')
+        WHERE table_schema = DATABASE() AND table_name IN (
+            'task_instance', 'dag_run', 'log', 'job', 'asset_event', 'dataset_event')
     """
 
     def connect(self) -> None:

@@ -47,6 +47,11 @@ def notes(losses: LossAudit, orphans: OrphanAudit, all_unjudged: bool) -> Iterat
             yield f"  and {len(runs) - len(named):,} more, which --all-unjudged names"
     for reason, count in sorted(losses.explained.items()):
         yield f"{counted(count, 'missing row')} explained by {reason}."
+    if losses.records_only:
+        yield (
+            f"{counted(losses.records_only, 'lost row')} had finished first: "
+            "only the record is lost, and nothing needs to run again."
+        )
     confirmed = losses.confirmed
     suspected = losses.lost.total() - confirmed
     yield (

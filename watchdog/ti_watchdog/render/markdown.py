@@ -6,7 +6,7 @@ from typing import TextIO
 
 from ti_watchdog import __version__
 from ti_watchdog.incident import Incident
-from ti_watchdog.render.kinds import TITLES
+from ti_watchdog.render.kinds import TITLES, view_of
 from ti_watchdog.render.sections import sections
 from ti_watchdog.render.terminal import printable
 from ti_watchdog.render.totals import Totals
@@ -43,6 +43,8 @@ def _report(totals: Totals) -> Iterator[str]:
         yield from ("", f"{len(totals.examples)} of the {totals.count:,} follow in full.")
     for incident in totals.examples:
         yield from ("", f"## {TITLES[incident.kind]} `{incident.id}`", "")
+        if note := view_of(incident).note():
+            yield from (_text(note), "")
         yield f"{_text(incident.summary)} ({incident.status}, {incident.confidence})"
         for section in sections(incident):
             yield from _section(section)

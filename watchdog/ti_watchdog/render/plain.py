@@ -31,13 +31,13 @@ def _row(incident: Incident) -> tuple[str, ...]:
         incident.status + doubt,
         view_of(incident).subject(),
         incident.run_id or "-",
-        incident.outcome or incident.cause or incident.group or "-",
+        view_of(incident).detail() or "-",
     )
 
 
 def _lines(incident: Incident) -> Iterator[str]:
     yield f"{TITLES[incident.kind]} {incident.id} ({incident.status}, {incident.confidence})"
-    yield incident.summary
+    yield from filter(None, (view_of(incident).note(), incident.summary))
     for section in sections(incident):
         yield ""
         if section.title:

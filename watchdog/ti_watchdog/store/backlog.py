@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 from ti_watchdog.incident import Incident
 from ti_watchdog.store.file import StateFile
+from ti_watchdog.store.plans import CHANGE_BODY
 
 HEADERS = """
 SELECT seq, change, incident_id, json_extract(
     body, '$.kind', '$.group', '$.occurrence', '$.status', '$.confidence', '$.outcome',
-    '$.evidence.before_start')
+    '$.evidence.before_start', '$.evidence.work')
 FROM changes WHERE seq > MAX(?, (SELECT seq FROM cursors WHERE sink = ?)) ORDER BY seq LIMIT 1000
 """
-BODY = "SELECT body FROM changes WHERE seq = ?"
+BODY = f"SELECT {CHANGE_BODY} FROM changes WHERE seq = ?"
 
 
 class Header(NamedTuple):
@@ -27,6 +28,7 @@ class Header(NamedTuple):
     confidence: str
     outcome: str | None
     before_start: bool | None
+    work: str | None
 
 
 def headers(file: StateFile, sink: str, after_seq: int) -> list[Header]:

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from ti_watchdog.incident import Confidence, Kind
+from ti_watchdog.store import work
 from ti_watchdog.store.store import Store
 from ti_watchdog.timestamps import as_utc
 
@@ -15,6 +16,10 @@ GROUP BY confidence, dag_id, outcome ORDER BY confidence, MIN(opened_at)
 CONFIRMED_BY_CAUSE = """
 SELECT cause, COUNT(*) FROM incidents
 WHERE kind = ? AND status = 'open' AND confidence = 'confirmed' GROUP BY cause
+"""
+UNSETTLED_BY_DAG = f"""
+SELECT dag_id, work, COUNT(*) FROM incidents INDEXED BY incidents_by_work
+WHERE {work.IS_UNSETTLED} AND {work.IS_UNHEEDED} GROUP BY dag_id, work ORDER BY MIN(opened_at)
 """
 # Numbers are given out without gaps, so this needs no count of a long queue.
 UNDELIVERED = """
@@ -39,6 +44,11 @@ def open_by_dag(store: Store, kind: Kind) -> list[OpenInDag]:
         OpenInDag(dag_id, outcome, Confidence(confidence), count, as_utc(opened_at))
         for dag_id, outcome, confidence, count, opened_at in rows
     ]
+
+
+def unsettled_by_dag(store: Store) -> dict[tuple[str, ...], int]:
+    """By DAG and work, of the confirmed incidents that nobody has acknowledged."""
+    return {(dag_id, state): count for dag_id, state, count in store.file.query(UNSETTLED_BY_DAG)}
 
 
 def confirmed_by_cause(store: Store, kind: Kind) -> dict[str, int]:

@@ -6,6 +6,7 @@ from datetime import datetime
 from enum import StrEnum
 
 from ti_watchdog.incident import Confidence, Incident, Status
+from ti_watchdog.store import work
 from ti_watchdog.timestamps import iso
 
 
@@ -51,15 +52,21 @@ def advance(
             change = ChangeType.UPDATED
     resolved_at = (incident.resolved_at or now) if is_over else None
     incident = replace(incident, updated_at=now, resolved_at=resolved_at)
-    if incident.status is Status.OPEN and is_listed(incident, acknowledged):
+    if can_be_acknowledged(incident) and is_listed(incident, acknowledged):
         incident = acknowledge(incident, now, by="config")
     return change, incident
+
+
+def can_be_acknowledged(incident: Incident) -> bool:
+    """Work that has gone wrong has an alert of its own, which a person must be able to end."""
+    has_work_left = work.is_unsettled(incident) and incident.acknowledgement is None
+    return incident.status is Status.OPEN or has_work_left
 
 
 def acknowledge(incident: Incident, now: datetime, by: str, note: str | None = None) -> Incident:
     return replace(
         incident,
-        status=Status.ACKNOWLEDGED,
+        status=Status.ACKNOWLEDGED if incident.status is Status.OPEN else incident.status,
         updated_at=now,
         acknowledgement={"at": iso(now), "by": by, "note": note},
     )

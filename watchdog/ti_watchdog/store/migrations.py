@@ -53,6 +53,24 @@ STEPS: tuple[tuple[str, ...], ...] = (
         )""",
         "CREATE TABLE graphs (group_key TEXT PRIMARY KEY, body TEXT NOT NULL)",
     ),
+    (
+        # A group's newest plan is its current one. An older one stays while a change refers to it.
+        """CREATE TABLE plans (
+            seq INTEGER PRIMARY KEY AUTOINCREMENT,
+            group_key TEXT NOT NULL,
+            body TEXT NOT NULL
+        )""",
+        "CREATE INDEX plans_by_group ON plans (group_key)",
+        "ALTER TABLE incidents ADD COLUMN shares_plan INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE changes ADD COLUMN plan INTEGER",
+        "CREATE INDEX changes_by_plan ON changes (plan) WHERE plan IS NOT NULL",
+        # Both are null unless the incident has `evidence.work`.
+        "ALTER TABLE incidents ADD COLUMN work TEXT",
+        "ALTER TABLE incidents ADD COLUMN is_work_acknowledged INTEGER",
+        """CREATE INDEX incidents_by_work ON incidents
+            (work, group_key, is_work_acknowledged, confidence, dag_id, opened_at, id)
+            WHERE work IS NOT NULL""",
+    ),
 )
 FORMAT_VERSION = len(STEPS)
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from ti_watchdog.incident import Json
 from ti_watchdog.store.file import StateFile
 from ti_watchdog.store.lifecycle import ChangeType
+from ti_watchdog.store.plans import CHANGE_BODY
 
-PENDING = """
-SELECT seq, change, body FROM changes
+PENDING = f"""
+SELECT seq, change, {CHANGE_BODY} FROM changes
 WHERE seq > (SELECT seq FROM cursors WHERE sink = ?) ORDER BY seq LIMIT ?
 """
 BACKLOG = "SELECT COUNT(*) FROM changes WHERE seq > (SELECT seq FROM cursors WHERE sink = ?)"

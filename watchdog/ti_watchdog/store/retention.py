@@ -1,17 +1,24 @@
-"""Drops old resolved incidents, and the graphs that only they used."""
+"""Drops old resolved incidents, and the graphs and plans that only they used."""
 
 from datetime import datetime, timedelta
 
 from ti_watchdog.config.outputs import RetentionSettings
+from ti_watchdog.store import plans, work
 from ti_watchdog.store.store import Store
 from ti_watchdog.timestamps import iso, utc_now
 
 # Small transactions, so that a check never waits long to save its findings.
-DROP_OLDEST = """
+DROP_RESOLVED = """
 DELETE FROM incidents WHERE seq IN (
     SELECT seq FROM incidents INDEXED BY incidents_by_time
-    WHERE opened_at <= ?1 AND updated_at <= ?1 AND status = 'resolved' ORDER BY opened_at LIMIT ?2)
+    WHERE opened_at <= ?1 AND updated_at <= ?1 AND status = 'resolved' {spared}
+    ORDER BY opened_at LIMIT ?2)
 """
+DROP_BY_AGE = DROP_RESOLVED.format(spared="")
+# A full file must not end an alert.
+DROP_BY_SIZE = DROP_RESOLVED.format(
+    spared=f"AND (work IS NULL OR NOT ({work.IS_UNSETTLED} AND {work.IS_UNHEEDED}))"
+)
 DROP_UNUSED_GRAPHS = """
 DELETE FROM graphs
 WHERE NOT EXISTS (SELECT 1 FROM incidents WHERE incidents.group_key = graphs.group_key)
@@ -34,20 +41,25 @@ SHORTEST_QUEUE_LIFE = timedelta(days=7)
 
 def apply_retention(store: Store, settings: RetentionSettings, now: datetime | None = None) -> None:
     now = now or utc_now()
-    while _write(store, DROP_OLDEST, iso(now - settings.max_age), BATCH_BY_AGE):
+    while _write(store, DROP_BY_AGE, iso(now - settings.max_age), BATCH_BY_AGE):
         pass
     queued_before = iso(now - max(settings.max_age, SHORTEST_QUEUE_LIFE))
     while _write(store, DROP_UNDELIVERABLE, queued_before):
         pass
-    _write(store, DROP_UNUSED_GRAPHS)
+    _drop_unused(store)
     if _value(store, USED_BYTES) > settings.max_size:
         # A sink that is down must not cost us the history.
         limit = settings.max_size + _value(store, QUEUED_BYTES)
         while _value(store, USED_BYTES) > limit and _write(
-            store, DROP_OLDEST, iso(now), BATCH_BY_SIZE
+            store, DROP_BY_SIZE, iso(now), BATCH_BY_SIZE
         ):
-            _write(store, DROP_UNUSED_GRAPHS)
+            _drop_unused(store)
     _give_space_back(store)
+
+
+def _drop_unused(store: Store) -> None:
+    _write(store, DROP_UNUSED_GRAPHS)
+    _write(store, plans.DROP_UNUSED)
 
 
 def _give_space_back(store: Store) -> None:

@@ -5,10 +5,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from enum import Enum
 from typing import NamedTuple, Self
 
 from ti_watchdog.errors import WatchdogError
 from ti_watchdog.incident import Confidence, Incident, Kind, Status
+from ti_watchdog.store import plans, work
 from ti_watchdog.store.store import Store
 from ti_watchdog.timestamps import iso, parse_moment
 
@@ -17,19 +19,20 @@ PAGE = """
 SELECT opened_at, seq FROM incidents {index} WHERE {conditions}
 ORDER BY opened_at DESC, seq DESC LIMIT ?
 """
-BODY = "SELECT body FROM incidents WHERE seq = ?"
+BODY = f"SELECT {plans.INCIDENT_BODY} FROM incidents WHERE seq = ?"
 COUNT = "SELECT COUNT(*) FROM incidents WHERE {conditions}"
 WITH_PREFIX = "SELECT id FROM incidents WHERE id >= ?1 AND id < ?1 || '~' ORDER BY id LIMIT 2"
 DAMAGED_RUNS = """
-SELECT COUNT(*) OVER (), lost, seq FROM (
-    SELECT COUNT(*) AS lost, seq, MAX(opened_at) AS newest FROM incidents
-    WHERE kind = ? AND status = 'open' AND confidence = 'confirmed' GROUP BY group_key)
+SELECT COUNT(*) OVER (), SUM(found) OVER (), found, seq FROM (
+    SELECT COUNT(*) AS found, seq, MAX(opened_at) AS newest FROM incidents
+    WHERE {damage} GROUP BY group_key)
 ORDER BY newest DESC LIMIT ?
 """
+OPEN_LOSS = f"kind = '{Kind.VANISHED}' AND status = 'open' AND confidence = 'confirmed'"
 ITERATION_PAGE = 500
 PAGE_BYTES = 512 * 1024
 
-FILTER_NAMES = ("since", "until", "kind", "status", "confidence", "dag", "run", "group")
+FILTER_NAMES = ("since", "until", "kind", "status", "confidence", "dag", "run", "group", "work")
 # 2026-01-05T10:00:03.120000Z_4711
 CURSOR = re.compile(r"([0-9T:.-]{26}Z)_([0-9]{1,18})")
 
@@ -51,6 +54,7 @@ class Filter:
     """A glob."""
     run: str | None = None
     group: str | None = None
+    work: Sequence[str] = ()
 
     @classmethod
     def parse(cls, texts: Mapping[str, Sequence[str]], now: datetime) -> Self:
@@ -71,6 +75,7 @@ class Filter:
             dag=one("dag"),
             run=one("run"),
             group=one("group"),
+            work=_choices("work", given["work"], work.EVERY),
         )
 
     def to_sql(self) -> tuple[str, list[object]]:
@@ -83,7 +88,7 @@ class Filter:
         }
         conditions = [test for test, value in tests.items() if value is not None]
         parameters: list[object] = [value for value in tests.values() if value is not None]
-        for column in ("kind", "status", "confidence"):
+        for column in ("kind", "status", "confidence", "work"):
             if values := getattr(self, column):
                 conditions.append(f"{column} IN ({', '.join('?' * len(values))})")
                 parameters += map(str, values)
@@ -97,6 +102,21 @@ class Page(NamedTuple):
 
     def incidents(self) -> Iterator[Incident]:
         return (Incident.from_json(json.loads(body)) for body in self.bodies)
+
+
+class Damage(Enum):
+    """What a run can need a person for. Each value selects its incidents."""
+
+    LOST_WORK = f"{OPEN_LOSS} AND outcome IS NOT 'record_only'"
+    LOST_RECORD = f"{OPEN_LOSS} AND outcome = 'record_only'"
+    WORK_GONE_WRONG = work.NEEDS_A_PERSON
+
+
+class DamagedRuns(NamedTuple):
+    runs: int
+    incidents: int
+    latest: list[tuple[int, Incident]]
+    """For each of the latest runs, how many such incidents it has, and the newest of them."""
 
 
 def page(
@@ -157,15 +177,15 @@ def by_prefix(store: Store, prefix: str) -> Incident:
     return incident
 
 
-def damaged_runs(store: Store, limit: int) -> tuple[int, list[tuple[int, Incident]]]:
-    """How many runs lack rows now; for the latest, how many each lacks and its newest incident."""
-    rows = store.file.query(DAMAGED_RUNS, (Kind.VANISHED.value, limit))
-    runs = [
-        (lost, Incident.from_json(json.loads(body)))
-        for _, lost, seq in rows
+def damaged_runs(store: Store, damage: Damage, limit: int) -> DamagedRuns:
+    rows = store.file.query(DAMAGED_RUNS.format(damage=damage.value), (limit,))
+    latest = [
+        (found, Incident.from_json(json.loads(body)))
+        for _, _, found, seq in rows
         for (body,) in store.file.query(BODY, (seq,))
     ]
-    return rows[0][0] if rows else 0, runs
+    runs, incidents = rows[0][:2] if rows else (0, 0)
+    return DamagedRuns(runs, incidents, latest)
 
 
 def _moment(name: str, text: str | None, now: datetime) -> datetime | None:

@@ -3,13 +3,14 @@
 import json
 import sqlite3
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from ti_watchdog.checks import Findings, Labels
 from ti_watchdog.incident import Confidence, Incident, Kind, Status
-from ti_watchdog.store import lifecycle
+from ti_watchdog.store import lifecycle, plans, work
 from ti_watchdog.store.file import StateFile
 from ti_watchdog.store.lifecycle import ChangeType
 from ti_watchdog.store.outbox import Outbox
@@ -17,14 +18,18 @@ from ti_watchdog.timestamps import iso, utc_now
 
 SAVE_INCIDENT = """
 INSERT INTO incidents (id, kind, status, confidence, cause, outcome, dag_id, run_id, group_key,
-                       detected_at, opened_at, updated_at, body)
+                       detected_at, opened_at, updated_at, body, shares_plan, work,
+                       is_work_acknowledged)
 VALUES (:id, :kind, :status, :confidence, :cause, :outcome, :dag_id, :run_id, :group,
-        :detected_at, :opened_at, :updated_at, :body)
+        :detected_at, :opened_at, :updated_at, :body, :shares_plan, :work, :is_work_acknowledged)
 ON CONFLICT (id) DO UPDATE SET
     status = :status, confidence = :confidence, cause = :cause, outcome = :outcome,
-    group_key = :group, opened_at = :opened_at, updated_at = :updated_at, body = :body
+    group_key = :group, opened_at = :opened_at, updated_at = :updated_at, body = :body,
+    shares_plan = :shares_plan, work = :work, is_work_acknowledged = :is_work_acknowledged
 """
-QUEUE_CHANGE = "INSERT INTO changes (incident_id, change, changed_at, body) VALUES (?, ?, ?, ?)"
+QUEUE_CHANGE = """
+INSERT INTO changes (incident_id, change, changed_at, body, plan) VALUES (?, ?, ?, ?, ?)
+"""
 ADD_TO_COUNTER = """
 INSERT INTO counters VALUES (?, ?, ?)
 ON CONFLICT (metric, labels) DO UPDATE SET value = value + excluded.value
@@ -36,8 +41,12 @@ ON CONFLICT (check_name, key) DO UPDATE SET value = excluded.value
 SAVED_PAGE = """
 SELECT key, value FROM memory WHERE check_name = ? AND key > ? AND key < ? ORDER BY key LIMIT 500
 """
-GROUP_PAGE = """
-SELECT seq, body FROM incidents INDEXED BY incidents_by_group
+INCIDENT = f"SELECT {plans.INCIDENT_BODY} FROM incidents WHERE id = ?"
+UNSETTLED_IN_GROUP = f"""
+SELECT id FROM incidents INDEXED BY incidents_by_work WHERE {work.IS_UNSETTLED} AND group_key = ?
+"""
+GROUP_PAGE = f"""
+SELECT seq, {plans.INCIDENT_BODY} FROM incidents INDEXED BY incidents_by_group
 WHERE group_key = ? AND status = ? AND seq > ? ORDER BY seq LIMIT 500
 """
 UNRESOLVED = "status IN ('open', 'acknowledged')"
@@ -58,6 +67,12 @@ class Store:
         now = now or utc_now()
         changed = 0
         with self.file.transaction() as connection:
+            for group, plan in findings.plans.items():
+                plans.save(connection, group, _encode(plan))
+            for reported in findings.refreshed:
+                stored = self.get(reported.id)
+                if stored and (step := lifecycle.advance(stored, reported, now)):
+                    _save(connection, None, replace(step[1], updated_at=stored.updated_at))
             for reported in findings.incidents:
                 stored = self.get(reported.id)
                 if step := lifecycle.advance(stored, reported, now, self._acknowledged):
@@ -85,10 +100,10 @@ class Store:
         return changed
 
     def acknowledge(self, incident_id: str, by: str, note: str | None = None) -> Incident | None:
-        """Acknowledge an open incident. Returns it as it now is, or None for an unknown id."""
+        """Returns the incident as it now is, or None for an unknown id."""
         with self.file.transaction() as connection:
             incident = self.get(incident_id)
-            if incident and incident.status is Status.OPEN:
+            if incident and lifecycle.can_be_acknowledged(incident):
                 incident = lifecycle.acknowledge(incident, utc_now(), by, note)
                 _save(connection, ChangeType.ACKNOWLEDGED, incident)
             return incident
@@ -100,7 +115,7 @@ class Store:
                 self.acknowledge(incident.id, by="config")
 
     def get(self, incident_id: str) -> Incident | None:
-        rows = self.file.query("SELECT body FROM incidents WHERE id = ?", (incident_id,))
+        rows = self.file.query(INCIDENT, (incident_id,))
         return Incident.from_json(json.loads(rows[0][0])) if rows else None
 
     def unresolved(self, kind: Kind) -> dict[str, Confidence]:
@@ -108,7 +123,13 @@ class Store:
         sql = f"SELECT id, confidence FROM incidents WHERE kind = ? AND {UNRESOLVED}"
         return {row[0]: Confidence(row[1]) for row in self.file.query(sql, (kind.value,))}
 
-    def unresolved_in_group(self, group: str) -> Iterator[Incident]:
+    def unsettled_in_group(self, group: str) -> set[str]:
+        """The ids of the resolved incidents whose work is not done."""
+        return {row[0] for row in self.file.query(UNSETTLED_IN_GROUP, (group,))}
+
+    def followed_in_group(self, group: str) -> Iterator[Incident]:
+        """Those that can still change: the unsettled, and then the unresolved."""
+        yield from filter(None, map(self.get, sorted(self.unsettled_in_group(group))))
         for status in (Status.OPEN, Status.ACKNOWLEDGED):
             after = 0
             while page := self.file.query(GROUP_PAGE, (group, status.value, after)):
@@ -140,11 +161,19 @@ class Store:
         return json.loads(rows[0][0]) if rows else None
 
 
-def _save(connection: sqlite3.Connection, change: ChangeType, incident: Incident) -> None:
-    document = incident.to_json()
-    body = _encode(document)
-    connection.execute(SAVE_INCIDENT, {**document, "body": body})
-    connection.execute(QUEUE_CHANGE, (incident.id, change.value, iso(incident.updated_at), body))
+def _save(connection: sqlite3.Connection, change: ChangeType | None, incident: Incident) -> None:
+    document, plan = plans.split(connection, incident.to_json())
+    body, its_work = _encode(document), incident.evidence.get("work")
+    columns = {
+        "body": body,
+        "shares_plan": plan is not None,
+        "work": its_work,
+        "is_work_acknowledged": its_work and incident.acknowledgement is not None,
+    }
+    connection.execute(SAVE_INCIDENT, document | columns)
+    if change:
+        changed_at = iso(incident.updated_at)
+        connection.execute(QUEUE_CHANGE, (incident.id, change.value, changed_at, body, plan))
 
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode

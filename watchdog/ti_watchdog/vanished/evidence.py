@@ -7,9 +7,21 @@ from typing import Annotated, NotRequired, cast
 
 from typing_extensions import TypedDict
 
-from ti_watchdog.evidence import Dropped, InSchema, LiveJob, Name, Plain, Prose, TaskId, Time
+from ti_watchdog.evidence import (
+    DagId,
+    Dropped,
+    InSchema,
+    LiveJob,
+    Name,
+    Plain,
+    Prose,
+    RunId,
+    TaskId,
+    Time,
+)
 from ti_watchdog.incident import Incident, Kind
-from ti_watchdog.vanished.terms import Witness
+from ti_watchdog.vanished.model import Key
+from ti_watchdog.vanished.terms import Witness, Work
 
 
 class LastSeen(TypedDict):
@@ -50,8 +62,13 @@ class RunFacts(TypedDict):
     end_date: Time | None
 
 
+class OtherRun(TypedDict):
+    dag_id: DagId
+    run_id: RunId
+
+
 class Impact(TypedDict):
-    """A list names at most 50 tasks; the total beside it counts all."""
+    """A list names at most 50 tasks or runs; the total beside it counts all."""
 
     ran_without_upstream: list[TaskId]
     ran_without_upstream_total: int
@@ -60,6 +77,9 @@ class Impact(TypedDict):
     can_never_end: bool
     holds_max_active_runs_slot: bool
     max_active_runs: int | None
+    started_runs: NotRequired[list[OtherRun] | None]
+    """By the assets of tasks that ran without it. Absent if none; null if they cannot be read."""
+    started_runs_total: NotRequired[int]
 
 
 class RecoveryStep(TypedDict):
@@ -74,15 +94,11 @@ class Recovery(TypedDict):
     reruns_total: int
 
 
-class Progress(TypedDict):
-    """What moves on with the run."""
-
+class LossEvidence(TypedDict):
     run: RunFacts
     impact: Impact
     recovery: Recovery
-
-
-class LossEvidence(Progress):
+    """One plan for all the run's losses. It has no steps if this one leaves nothing to do."""
     iteration: NotRequired[int]
     """The pass of a loop, from Airflow 3.4."""
     witnesses: list[Annotated[Plain, InSchema(enum=list(Witness))]]
@@ -95,8 +111,12 @@ class LossEvidence(Progress):
     log_events: list[LogEvent]
     """The row's last 20."""
     jobs: list[LiveJob]
+    had_finished: NotRequired[bool | None]
+    """True if it had succeeded or been skipped, null if that is not known, otherwise absent."""
+    work: NotRequired[Annotated[Plain, InSchema(enum=list(Work))]]
+    """Once the row is back: what has become of its work."""
     warning: NotRequired[Prose]
-    """The row is back, but children ran without it."""
+    """The row is back, but children ran without it and have not been cleared since."""
 
 
 class GraphTask(TypedDict):
@@ -120,3 +140,9 @@ LossIncident = Incident[LossEvidence]
 def as_loss(stored: Incident) -> LossIncident:
     assert stored.kind is Kind.VANISHED
     return cast(LossIncident, stored)
+
+
+def key_of(incident: LossIncident) -> Key:
+    assert incident.task_id is not None
+    assert incident.map_index is not None
+    return Key(incident.task_id, incident.map_index, incident.evidence.get("iteration", 0))

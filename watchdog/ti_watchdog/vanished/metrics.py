@@ -2,9 +2,9 @@
 
 from ti_watchdog.checks import Labels, Metric, Readings
 from ti_watchdog.incident import Confidence, Kind
-from ti_watchdog.store.counts import open_by_dag
+from ti_watchdog.store.counts import open_by_dag, unsettled_by_dag
 from ti_watchdog.store.store import Store
-from ti_watchdog.vanished.terms import Cause, Removal
+from ti_watchdog.vanished.terms import Cause, Outcome, Removal
 
 CHECK_NAME = "vanished"
 LAST_LOSS_KEY = "last_loss"
@@ -22,13 +22,19 @@ OPEN = Metric(
     "Lost task instances that are neither back nor acknowledged.",
     ("dag_id", "outcome", "confidence"),
 )
+UNSETTLED = Metric(
+    "unsettled_task_instances",
+    "gauge",
+    "Lost task instances that are back and not acknowledged, while their work is not done.",
+    ("dag_id", "work"),
+)
 LAST_VANISHED = Metric(
     "last_vanished_timestamp_seconds", "gauge", "When a loss was last confirmed; 0 if never."
 )
 DAG_LAST_VANISHED = Metric(
     "dag_last_vanished_timestamp_seconds",
     "gauge",
-    "When the DAG's newest open, confirmed loss was found.",
+    "When the DAG's newest open, confirmed loss of work was found.",
     ("dag_id",),
 )
 EXPLAINED = Metric(
@@ -51,6 +57,7 @@ LAST_AUDIT = Metric(
 METRICS = (
     VANISHED,
     OPEN,
+    UNSETTLED,
     LAST_VANISHED,
     DAG_LAST_VANISHED,
     EXPLAINED,
@@ -67,7 +74,13 @@ def from_store(store: Store) -> Readings:
     newest: dict[Labels, float] = {}
     for dag_id, outcome, confidence, count, opened_at in open_by_dag(store, Kind.VANISHED):
         counts[dag_id, outcome, confidence.value] = count
-        if confidence is Confidence.CONFIRMED:
+        # A rise pages, which a lost record must not.
+        if confidence is Confidence.CONFIRMED and outcome != Outcome.RECORD_ONLY:
             newest[dag_id,] = max(newest.get((dag_id,), 0), opened_at.timestamp())
     last_loss = store.saved(CHECK_NAME, LAST_LOSS_KEY) or 0
-    return {OPEN: counts, DAG_LAST_VANISHED: newest, LAST_VANISHED: {(): last_loss}}
+    return {
+        OPEN: counts,
+        UNSETTLED: unsettled_by_dag(store),
+        DAG_LAST_VANISHED: newest,
+        LAST_VANISHED: {(): last_loss},
+    }

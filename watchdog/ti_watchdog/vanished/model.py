@@ -25,6 +25,7 @@ IN_FLIGHT = (
     "awaiting_input",
 )
 FINISHED = ("success", "failed", "skipped", "upstream_failed", "removed")
+NO_WORK_LEFT = ("success", "skipped")
 ACTIVE_RUN = ("queued", "running")
 
 
@@ -116,6 +117,7 @@ class Run:
     """The DAG version that it was created with; in Airflow 2, the DAG's hash."""
     is_pinned: bool = False
     """It has a bundle version, so the scheduler keeps it on its own code."""
+    queued_at: datetime | None = None
 
     @property
     def is_active(self) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from ti_watchdog.incident import Confidence
 from ti_watchdog.timestamps import as_utc, iso
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.detect.judge import Loss, Verdict, lacks_row
-from ti_watchdog.vanished.model import Key
+from ti_watchdog.vanished.model import NO_WORK_LEFT, Key
 from ti_watchdog.vanished.terms import Removal, Resolution
 
 # Only the memory witness can tie these to a row, so the verdict has to be kept for later audits.
@@ -22,7 +22,8 @@ class Missing(NamedTuple):
 
     suspected_since: str | None
     """None once it is confirmed."""
-    had_succeeded: bool
+    is_record_only: bool
+    """It had done its work, and its run has not needed it since."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +35,10 @@ class Reported:
     """Rows that were removed on purpose, in a way that the database no longer shows."""
     digest: str
     """Of what its incidents say about the run, to leave them alone while that holds."""
+    back: Mapping[Key, bool] = field(default_factory=dict)
+    """Rows that are back with their work unsettled, and whether each had lost only its record."""
+    unproven: Set[Key] = frozenset()
+    """Missing rows that an earlier release took for successful, without looking for a clear."""
 
     def still_excused(self, case: Case) -> set[Key]:
         return {key for key in self.excused if lacks_row(key, case.indexes)}
@@ -57,6 +62,8 @@ class Changes:
     excused: set[Key]
     removals: Counter[Removal]
     """Ordinary removals of rows that a poll had seen."""
+    back: dict[Key, bool] = field(default_factory=dict)
+    """Rows that are back and whose work is to be looked at, as in `Reported`."""
 
 
 def reconcile(
@@ -74,10 +81,13 @@ def reconcile(
         for loss in verdict.losses
         if loss.key not in excused and _is_news(loss, reported.missing.get(loss.key), expired)
     ]
-    missing = dict(reported.missing)
+    missing = {
+        key: each._replace(is_record_only=_stays_record_only(case, key, reported))
+        for key, each in reported.missing.items()
+    }
     for loss in new:
         since = None if loss.confidence is Confidence.CONFIRMED else iso(now)
-        missing[loss.key] = Missing(since, case.had_succeeded(loss.key))
+        missing[loss.key] = Missing(since, case.lost_only_its_record(loss.key))
 
     ended: dict[Key, Resolution] = {}
     for key, (since, _) in missing.items():
@@ -88,16 +98,33 @@ def reconcile(
         elif since and now - as_utc(since) >= suspected_expiry:
             ended[key] = Resolution.EXPIRED
 
+    back = {key: each for key, each in reported.back.items() if not lacks_row(key, case.indexes)}
+    back |= {
+        key: missing[key].is_record_only for key, why in ended.items() if why is Resolution.ROW_BACK
+    }
+    for loss in verdict.made_anew:
+        old = case.remembered(loss.key)
+        back[loss.key] = old is not None and old.state in NO_WORK_LEFT
+
     return Changes(
         new=new,
         made_anew=verdict.made_anew,
         ended=ended,
         missing={key: each for key, each in missing.items() if key not in ended},
-        undone={key.task_id for key, each in missing.items() if not each.had_succeeded}
-        | {loss.key.task_id for loss in verdict.made_anew},
+        undone={key.task_id for key, each in missing.items() if not each.is_record_only}
+        | {key.task_id for key, was_record_only in back.items() if not was_record_only},
         excused=excused | {key for key, why in verdict.explained.items() if why in FLEETING},
         removals=Counter(why for key, why in verdict.explained.items() if case.remembered(key)),
+        back=back,
     )
+
+
+def _stays_record_only(case: Case, key: Key, reported: Reported) -> bool:
+    if key in reported.unproven:
+        return case.lost_only_its_record(key)
+    if not reported.missing[key].is_record_only:
+        return False
+    return not (lacks_row(key, case.indexes) and case.still_needs(key))
 
 
 def _is_news(loss: Loss, known: Missing | None, expired: Collection[Key]) -> bool:

@@ -10,6 +10,12 @@ CLEAN_UP = "cli_cleanup_tables"
 UI_ROW_DELETES = ("taskinstance.delete", "action_muldelete")
 UI_RUN_DELETE = "dagrun.delete"
 DAG_DELETES = ("delete", "delete_dag", "api.delete_dag", "ui.delete_dag", "cli_dag_delete")
+API_CLEARS = ("post_clear_task_instances", "clear_dag_run")
+CLEARS = (
+    *(prefix + name for name in API_CLEARS for prefix in ("", "api.", "ui.")),
+    *("clear_dag_runs", "clear_dag_run_partitions", "cli_task_clear"),
+    *("clear", "dagrun_clear", "action_clear", "action_clear_downstream"),
+)
 
 
 class Event(NamedTuple):
@@ -37,6 +43,15 @@ class ArchivedTry(NamedTuple):
     id_tail: str
     is_superseded: bool
     archived_at: datetime | None
+
+
+class Consumer(NamedTuple):
+    """Another run, which an asset event of one of this run's tasks started."""
+
+    dag_id: str
+    run_id: str
+    emitted_by: str
+    emitted_at: datetime
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,6 +22,7 @@ class Outcome(StrEnum):
     FAILED = "failed"
     STRANDED = "stranded"
     RECREATED = "recreated"
+    RECORD_ONLY = "record_only"
 
 
 OUTCOME_WORDS = {
@@ -31,6 +32,7 @@ OUTCOME_WORDS = {
     Outcome.FAILED: "the run failed",
     Outcome.STRANDED: "the run can never end",
     Outcome.RECREATED: "the row is back",
+    Outcome.RECORD_ONLY: "only its record is lost",
 }
 
 
@@ -41,6 +43,15 @@ class Work(StrEnum):
     DONE = "done"
     FAILED = "failed"
     CHILDREN_NOT_RERUN = "children_not_rerun"
+
+
+WORK_GONE_WRONG = (Work.FAILED, Work.CHILDREN_NOT_RERUN)
+WORK_WORDS = {
+    Work.RUNNING: "the work is under way",
+    Work.DONE: "the work is done",
+    Work.FAILED: "its work, or work that depends on it, failed",
+    Work.CHILDREN_NOT_RERUN: "tasks downstream have not run with its results",
+}
 
 
 class Removal(StrEnum):

@@ -5,7 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from ti_watchdog import words
 from ti_watchdog.incident import Incident, Status
 from ti_watchdog.vanished.evidence import LossEvidence
-from ti_watchdog.vanished.terms import OUTCOME_WORDS, Cause, Outcome, Resolution
+from ti_watchdog.vanished.model import NO_WORK_LEFT
+from ti_watchdog.vanished.terms import (
+    OUTCOME_WORDS,
+    WORK_GONE_WRONG,
+    WORK_WORDS,
+    Cause,
+    Outcome,
+    Resolution,
+    Work,
+)
 from ti_watchdog.view import Fact, IncidentView, Moment, Step, job_facts, known
 
 NAMES_IN_A_MESSAGE = 6
@@ -15,6 +24,13 @@ TERMS: dict[str, str] = {
     **{outcome.value: text for outcome, text in OUTCOME_WORDS.items()},
     Resolution.ROW_BACK: OUTCOME_WORDS[Outcome.RECREATED],
     Resolution.RUN_DELETED: "the run was deleted",
+}
+# What a resolved incident says of the outcome that it last had.
+IN_THE_PAST: dict[str | None, str] = {
+    Outcome.RUN_ACTIVE: "The run was still active",
+    Outcome.STRANDED: "The run could not end",
+    Outcome.RECREATED: "The row came back",
+    Outcome.RECORD_ONLY: "Only its record was lost",
 }
 
 
@@ -28,6 +44,23 @@ class LossView(IncidentView[LossEvidence]):
     detection = "The row was found missing"
     others_in_group = "of this run"
     has_task_page = False
+
+    def headline(self) -> str:
+        if self._has_gone_wrong:
+            return "Warning: lost work is still not done"
+        return "Warning: lost record of a finished task" if self._is_lost_record else self.title
+
+    def is_warning(self) -> bool:
+        return super().is_warning() or self._is_lost_record or self._has_gone_wrong
+
+    def verdict(self) -> str:
+        if work := self.evidence.get("work"):
+            return f"The row came back; {WORK_WORDS[Work(work)]}"
+        return self._outcome() or super().verdict()
+
+    def detail(self) -> str | None:
+        work = self.evidence.get("work")
+        return f"{self.incident.outcome}, {work}" if work else super().detail()
 
     def facts(self) -> list[Fact]:
         found = self.evidence
@@ -46,13 +79,19 @@ class LossView(IncidentView[LossEvidence]):
 
     def group_summary(self, count: int) -> str:
         what = words.counted(count, self.title.lower())
-        return f"{what} in {self.incident.dag_id}, run {self.incident.run_id}."
+        where = f"{self.incident.dag_id}, run {self.incident.run_id}"
+        if self.incident.outcome == Outcome.RECORD_ONLY:
+            return f"{what} in {where}, which had finished first."
+        return f"{what} in {where}."
 
     def group_facts(self, some: Sequence[Incident], count: int) -> list[Fact]:
-        if self.incident.status is not Status.OPEN:
-            return []
-        tasks = [words.task_name(each.task_id, each.map_index) for each in some]
-        return [("Tasks", words.listed(tasks, count)), *self.impact(NAMES_IN_A_MESSAGE)]
+        names = [words.task_name(each.task_id, each.map_index) for each in some]
+        tasks = ("Tasks", words.listed(names, count))
+        if self.incident.status is Status.OPEN or self._has_gone_wrong:
+            return [tasks, *self.impact(NAMES_IN_A_MESSAGE)]
+        if self._is_over and count > 1:  # The summary of a single one says this.
+            return [tasks, ("Resolved", self.term(self.incident.resolution))]
+        return []
 
     def identity(self) -> list[Fact]:
         return super().identity() + known(("Loop pass", self.evidence.get("iteration")))
@@ -60,15 +99,23 @@ class LossView(IncidentView[LossEvidence]):
     def impact(self, most_names: int | None = None) -> list[Fact]:
         impact = self.evidence["impact"]
         ran, stranded = impact["ran_without_upstream"], impact["stranded"]
-        return super().impact() + known(
+        waited = words.listed(stranded[:most_names], impact["stranded_total"])
+        is_held_up = not self._is_over and impact["can_never_end"]
+        work = self.evidence.get("work")
+        return known(
+            ("Cause", self.term(self.incident.cause)),
+            ("Outcome", self._outcome()),
+            ("Had it finished?", self._had_finished()),
+            ("Since then", work and words.sentence(WORK_WORDS[Work(work)])),
             ("Warning", self.evidence.get("warning")),
             (
                 "Ran without it",
                 words.listed(ran[:most_names], impact["ran_without_upstream_total"]),
             ),
-            ("Left waiting", words.listed(stranded[:most_names], impact["stranded_total"])),
-            ("The run", impact["can_never_end"] and "can never end by itself"),
-            ("Later runs", impact["holds_max_active_runs_slot"] and "lose a max_active_runs slot"),
+            ("Runs they started", self._started_runs(most_names)),
+            ("Was left waiting" if self._is_over else "Left waiting", waited),
+            ("The run", is_held_up and "can never end by itself"),
+            ("Later runs", is_held_up and "lose a max_active_runs slot"),
         )
 
     def moments(self) -> Iterator[Moment]:
@@ -81,15 +128,67 @@ class LossView(IncidentView[LossEvidence]):
             yield seen["at"], f"The row was last seen{state}{_try(seen['try_number'])}"
         yield run["end_date"], f"The run ended: {run['state']}"
 
+    def advice(self) -> list[str]:
+        if not self._is_lost_record:
+            return []
+        return ["Nothing needs to run again. Find out who deleted the row, and acknowledge this."]
+
     def steps(self) -> list[Step]:
+        if self._has_nothing_to_do:
+            return []
         return [Step(step["text"], step["command"]) for step in self.evidence["recovery"]["steps"]]
 
     def reruns(self) -> list[Fact]:
+        if self._has_nothing_to_do:
+            return []
         recovery = self.evidence["recovery"]
         return known(("Runs again", words.listed(recovery["reruns"], recovery["reruns_total"])))
 
     def airflow_release(self) -> str:
         return self.evidence["recovery"]["airflow_release"]
+
+    @property
+    def _is_over(self) -> bool:
+        return self.incident.status is Status.RESOLVED
+
+    @property
+    def _is_lost_record(self) -> bool:
+        return self.incident.status is Status.OPEN and self.incident.outcome == Outcome.RECORD_ONLY
+
+    @property
+    def _has_gone_wrong(self) -> bool:
+        return self.evidence.get("work") in WORK_GONE_WRONG and not self.incident.acknowledgement
+
+    @property
+    def _has_nothing_to_do(self) -> bool:
+        """An earlier release left the steps in an incident that it resolved."""
+        return self._is_over and self.evidence.get("work") not in WORK_GONE_WRONG
+
+    def _outcome(self) -> str:
+        outcome = self.incident.outcome
+        if outcome == Outcome.SILENT_SUCCESS and self.evidence.get("had_finished", False) is None:
+            return "The run succeeded, perhaps without it"
+        return (self._is_over and IN_THE_PAST.get(outcome)) or self.term(outcome)
+
+    def _had_finished(self) -> str | None:
+        if "had_finished" not in self.evidence:
+            return None
+        if self.evidence["had_finished"]:
+            is_harmless = self.incident.outcome in (Outcome.RECORD_ONLY, Outcome.RECREATED)
+            return "Yes" if is_harmless else "Yes, but the run still needed its row and its results"
+        events, seen = self.evidence["log_events"], self.evidence["last_seen"]
+        last_states = (events[-1]["event"] if events else None, seen["state"] if seen else None)
+        if any(state in NO_WORK_LEFT for state in last_states):
+            return "Not known: it had finished once, but may have been cleared since"
+        return "Not known: Airflow logs too little to tell, and no poll saw its last state"
+
+    def _started_runs(self, most_names: int | None) -> str:
+        impact = self.evidence["impact"]
+        runs = impact.get("started_runs", [])
+        if runs is None:
+            return "Not known: the account may not read the asset tables"
+        names = [f"{run['dag_id']} / {run['run_id']}" for run in runs[:most_names]]
+        return words.listed(names, impact.get("started_runs_total", 0))
 
 
 def _rows(total: object, by_state: Mapping[str, int] | None) -> str | None:

@@ -16,7 +16,7 @@ from ti_watchdog.render.kinds import row_of
 from ti_watchdog.status import StatusBoard
 from ti_watchdog.store import search
 from ti_watchdog.store.directory import StateDirectory
-from ti_watchdog.store.search import FILTER_NAMES, Filter
+from ti_watchdog.store.search import FILTER_NAMES, Damage, Filter
 from ti_watchdog.store.store import Store
 from ti_watchdog.timestamps import as_utc, utc_now
 
@@ -43,13 +43,13 @@ def pages(airflow: AirflowSettings, board: StatusBoard, state: StateDirectory) -
         query = [
             (name, text) for name in FILTER_NAMES for text in request.args.getlist(name) if text
         ]
-        run_count, runs = search.damaged_runs(store, RUNS_SHOWN)
         return render(
             "overview.html",
             checks=board.checks(),
             counts=_counts(store, now),
-            run_count=run_count,
-            runs=runs,
+            lost=search.damaged_runs(store, Damage.LOST_WORK, RUNS_SHOWN),
+            gone_wrong=search.damaged_runs(store, Damage.WORK_GONE_WRONG, RUNS_SHOWN),
+            records=search.damaged_runs(store, Damage.LOST_RECORD, RUNS_SHOWN),
             lock_waits=_lock_waits(store, now),
             wanted=wanted,
             typed=dict(query),
@@ -80,15 +80,12 @@ def pages(airflow: AirflowSettings, board: StatusBoard, state: StateDirectory) -
 
 
 def _counts(store: Store, now: datetime) -> dict[str, int]:
-    def open_ones(kind: Kind, confidence: Confidence) -> int:
-        return search.count(
-            store, Filter(kind=[kind], status=[Status.OPEN], confidence=[confidence])
-        )
-
+    suspected = Filter(
+        kind=[Kind.VANISHED], status=[Status.OPEN], confidence=[Confidence.SUSPECTED]
+    )
     last_day = Filter(kind=[Kind.DEADLOCK], since=now - timedelta(days=1))
     return {
-        "lost": open_ones(Kind.VANISHED, Confidence.CONFIRMED),
-        "suspected": open_ones(Kind.VANISHED, Confidence.SUSPECTED),
+        "suspected": search.count(store, suspected),
         "acknowledged": search.count(
             store, Filter(kind=[Kind.VANISHED], status=[Status.ACKNOWLEDGED])
         ),

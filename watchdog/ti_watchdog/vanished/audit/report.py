@@ -16,6 +16,7 @@ from ti_watchdog.vanished.model import RunRef
 from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.report.aftermath import Aftermath
 from ti_watchdog.vanished.report.incidents import IncidentWriter
+from ti_watchdog.vanished.terms import Outcome
 
 MOST_GRAPHS = 500
 
@@ -36,6 +37,12 @@ class LossAudit:
     def confirmed(self) -> int:
         return sum(count for key, count in self.lost.items() if key[-1] is Confidence.CONFIRMED)
 
+    @property
+    def records_only(self) -> int:
+        """How many of the confirmed had finished their work."""
+        wanted = Outcome.RECORD_ONLY, Confidence.CONFIRMED
+        return sum(count for key, count in self.lost.items() if key[1:] == wanted)
+
     def incidents(
         self,
         database: MetadataDatabase,
@@ -55,14 +62,16 @@ class LossAudit:
 
     def _add_verdict(self, case: Case, verdict: Verdict) -> Iterator[LossIncident]:
         self.explained.update(removal.value for removal in verdict.explained.values())
-        keys = [loss.key for loss in verdict.losses]
-        aftermath = Aftermath(case, keys, {k.task_id for k in keys if not case.had_succeeded(k)})
-        if keys and self._keep_graphs and len(self.graphs) < MOST_GRAPHS:
+        missing = {loss.key: case.lost_only_its_record(loss.key) for loss in verdict.losses}
+        undone = {key.task_id for key, is_record_only in missing.items() if not is_record_only}
+        aftermath = Aftermath(case, missing, undone)
+        writer = IncidentWriter(aftermath, utc_now(), missing, back={})
+        if missing and self._keep_graphs and len(self.graphs) < MOST_GRAPHS:
             self.graphs[case.run.ref.group] = aftermath.graph()
         totals = Counter(
-            (case.run.ref.dag_id, aftermath.outcome.value, loss.confidence)
+            (case.run.ref.dag_id, writer.outcome(loss.key).value, loss.confidence)
             for loss in verdict.losses
         )
         self.lost.update(totals)
         self.damaged_runs.update(totals.keys())
-        return map(IncidentWriter(aftermath, utc_now()).opened, verdict.losses)
+        return map(writer.opened, verdict.losses)

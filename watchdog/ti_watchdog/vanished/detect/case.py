@@ -1,6 +1,6 @@
 """Everything that one snapshot showed about one run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -8,9 +8,22 @@ from ti_watchdog.metadb.jobs import Job
 from ti_watchdog.metadb.release import Release
 from ti_watchdog.vanished.detect.expected import Expectation
 from ti_watchdog.vanished.detect.memory import Difference, Recollection
-from ti_watchdog.vanished.model import Indexes, Key, Row, Rows, Run
-from ti_watchdog.vanished.residue import ArchivedTry, Event, Traces
+from ti_watchdog.vanished.model import (
+    FINISHED,
+    IN_FLIGHT,
+    NO_STATE,
+    NO_WORK_LEFT,
+    Indexes,
+    Key,
+    Row,
+    Rows,
+    Run,
+)
+from ti_watchdog.vanished.residue import ArchivedTry, Consumer, Event, Traces
 from ti_watchdog.vanished.structure import DagToday, RunStructure, Task
+
+NOT_STARTED = (NO_STATE, "scheduled", "queued")
+STARTS_EARLY = ("always", "one_success", "one_failed", "one_done")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,13 +42,19 @@ class Case:
     recollection: Recollection | None = None
     difference: Difference = field(default_factory=Difference)
     events: Mapping[Key, Sequence[Event]] = field(default_factory=dict)
+    passed_over: Mapping[str, bool] = field(default_factory=dict)
+    """Tasks that the scheduler may have finished unlogged, and whether it surely did."""
     marked_at: Mapping[str, datetime] = field(default_factory=dict)
+    cleared_at: datetime | None = None
+    """The last logged clear that may have been this run's. Read only after a success."""
     archived: Mapping[Key, Sequence[ArchivedTry]] | None = None
     """None before Airflow 3.4."""
     history: Mapping[Key, int] = field(default_factory=dict)
     traces: Traces = field(default_factory=Traces)
     jobs: Sequence[Job] = ()
     dag: DagToday = field(default_factory=DagToday)
+    consumers: Sequence[Consumer] | None = ()
+    """None if the account may not read them."""
 
     @property
     def is_airflow_2(self) -> bool:
@@ -59,16 +78,60 @@ class Case:
         events = self.events_of(key)
         return bool(events) and events[-1].name == "deferred"
 
-    def had_succeeded(self, key: Key) -> bool:
-        if events := self.events_of(key):
-            return events[-1].name == "success"
+    def last_success(self, key: Key) -> datetime | None:
+        """When the row was last known to be successful or skipped, if nothing later denies it."""
+        sightings = [(event.at, event.name) for event in self.events_of(key)[-1:]]
         row = self.remembered(key)
-        return bool(row and row.state == "success")
+        was_in_flight = row and row.state in IN_FLIGHT
+        if self.passed_over.get(key.task_id) and self.run.end_date and not was_in_flight:
+            sightings.append((self.run.end_date, "skipped"))
+        if self.recollection and row:
+            sightings.append((self.recollection.read_at(key), row.state))
+        at, state = max(sightings, default=(None, None))
+        return at if state in NO_WORK_LEFT else None
+
+    def had_succeeded(self, key: Key) -> bool:
+        """A clear logs no event of the row, so any that may have reached it voids its success."""
+        if (succeeded_at := self.last_success(key)) is None:
+            return False
+        resets = [
+            *(self.cleared_at, self.run.queued_at, self.run.start_date),
+            self.marked_at.get(key.task_id),
+            *(each.archived_at for each in (self.archived or {}).get(key, ())),
+        ]
+        return all(at <= succeeded_at for at in resets if at)
 
     def may_have_succeeded(self, key: Key) -> bool:
         """Whether nothing shows how far the row had come. Airflow 3.0 and 3.1 log no events."""
-        logs_nothing = (3, 0, 0) <= self.release.first < (3, 2, 0)
-        return logs_nothing and not self.events_of(key) and not self.remembered(key)
+        if self.last_success(key):
+            return not self.had_succeeded(key)
+        logs_nothing = key.iteration or (3, 0, 0) <= self.release.first < (3, 2, 0)
+        if not (logs_nothing or key.task_id in self.passed_over):
+            return False
+        recollection, row = self.recollection, self.remembered(key)
+        if not recollection or not row:
+            return True
+        if key in recollection.in_flight or row.state in FINISHED:
+            return False
+        return row.state in IN_FLIGHT or recollection.keys_read_at < recollection.seen_at
+
+    def lost_only_its_record(self, key: Key) -> bool:
+        return self.had_succeeded(key) and not self.still_needs(key)
+
+    def still_needs(self, key: Key) -> bool:
+        """Whether the run misses even a row that had succeeded.
+
+        A child that has yet to start waits for it, or starts without its XComs, which went with it.
+        After a parent that runs again, it would have run again too.
+        """
+        if not self.structure.current:
+            return self.run.is_active
+        if (task := self.task(key.task_id)) is None:
+            return False
+        parents = () if task.trigger_rule in STARTS_EARLY else task.upstream
+        return any(state in NOT_STARTED for state in self._states(task.downstream, key)) or any(
+            state not in FINISHED for state in self._states(parents, key)
+        )
 
     def lost_trigger(self, key: Key) -> int | None:
         """The trigger that the row was last seen with, if that is gone too."""
@@ -77,3 +140,9 @@ class Case:
         if row and is_current and row.trigger_id not in self.traces.surviving_triggers:
             return row.trigger_id
         return None
+
+    def _states(self, task_ids: Iterable[str], beside: Key) -> Iterator[str]:
+        for task_id in task_ids:
+            for iteration in {0, beside.iteration}:
+                for index in self.indexes.get((task_id, iteration), ()):
+                    yield self.rows[Key(task_id, index, iteration)].state

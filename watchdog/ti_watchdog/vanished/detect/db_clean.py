@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
-from ti_watchdog.vanished.detect.case import Case
+from ti_watchdog.vanished.detect.case import STARTS_EARLY, Case
 from ti_watchdog.vanished.detect.claims import Doubt, Excuse, Unjudged
 from ti_watchdog.vanished.model import NO_STATE, UNMAPPED, Key
 from ti_watchdog.vanished.terms import Removal
@@ -11,7 +11,6 @@ from ti_watchdog.vanished.terms import Removal
 # `db clean` commits a run's rows before the run itself.
 CLEAN_UP_DURATION = timedelta(minutes=15)
 OLD_RUN = timedelta(days=1)
-STARTS_EARLY = ("always", "one_success", "one_failed", "one_done")
 
 MAYBE_CLEANED = Doubt("A clean-up ran after the run ended, and may have reached this row.")
 CLEANING = Doubt("A clean-up has just begun, and may be about to delete this old run.")

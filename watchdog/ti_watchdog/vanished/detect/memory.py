@@ -34,6 +34,10 @@ class Recollection:
     keys_read_at: datetime
     newest_update: datetime | None
 
+    def read_at(self, key: Key) -> datetime:
+        """A row that is not in flight is read only with the keys, and may have run since."""
+        return self.seen_at if key in self.in_flight else self.keys_read_at
+
 
 @dataclass(slots=True)
 class Difference:

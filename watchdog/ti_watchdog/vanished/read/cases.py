@@ -14,6 +14,7 @@ from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.detect.expected import birth_of, expect
 from ti_watchdog.vanished.detect.judge import lacks_row
 from ti_watchdog.vanished.detect.memory import Difference, Recollection, compare
+from ti_watchdog.vanished.detect.passed_over import passed_over
 from ti_watchdog.vanished.model import (
     Indexes,
     Key,
@@ -24,6 +25,7 @@ from ti_watchdog.vanished.model import (
     unpack_rows,
 )
 from ti_watchdog.vanished.read import log
+from ti_watchdog.vanished.read.assets import read_consumers
 from ti_watchdog.vanished.read.rows import (
     Detail,
     PackedRows,
@@ -101,6 +103,7 @@ class CaseReader:
             recollection=recollection,
             difference=compare(recollection.rows, rows) if recollection else Difference(),
             dag=self._structures.dag_today(snapshot, run, structure),
+            consumers=read_consumers(snapshot, run.ref, rows),
         )
         is_settled = (
             settled is not None
@@ -115,9 +118,11 @@ class CaseReader:
         tasks = sorted({key.task_id for key in keys} | case.expectation.undecided)
         triggers = {row.trigger_id for key in keys if (row := case.remembered(key))}
         subdags = [name for name in tasks if (task := case.task(name)) and task.is_subdag]
-        return replace(
+        events = log.task_events(snapshot, run, tasks, case.born_at)
+        case = replace(
             case,
-            events=log.task_events(snapshot, run, tasks, case.born_at),
+            events=events,
+            passed_over={} if case.rows else passed_over(run, case.structure.current, events),
             marked_at=log.last_marked(snapshot, run, tasks),
             archived=archived_tries(snapshot, run.ref, tasks)
             if snapshot.schema.has_regions
@@ -132,6 +137,9 @@ class CaseReader:
             ),
             jobs=live_jobs(snapshot, self._settings.triggers.heartbeat_limit),
         )
+        if any(case.last_success(key) for key in (*keys, *case.events) if key not in case.rows):
+            return replace(case, cleared_at=log.last_cleared(snapshot, run, case.born_at))
+        return case
 
 
 def _runs_with_residue(

@@ -8,7 +8,7 @@ from ti_watchdog.metadb.schema import Schema
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import as_utc
 from ti_watchdog.vanished.model import Key, Run, RunName
-from ti_watchdog.vanished.residue import Entry, Event, Operation
+from ti_watchdog.vanished.residue import CLEARS, Entry, Event, Operation
 
 LIFECYCLE = [
     "running",
@@ -51,6 +51,14 @@ WHERE dag_id = :dag_id AND run_id = :run_id
 GROUP BY task_id
 """
 """For a run that may have lost a row: when someone last set a state by hand."""
+
+# Only `extra` names the tasks, and a request may name several runs or DAGs.
+LAST_CLEARED = """
+SELECT MAX(dttm) FROM log {index}
+WHERE event IN :events AND dttm >= :since
+  AND COALESCE(dag_id, '~') IN (:dag_id, '~') AND COALESCE({run_id}, :run_id) = :run_id
+"""
+"""For a missing row that had succeeded: when someone last cleared tasks that may be its run's."""
 
 OPERATIONS = """
 SELECT dttm, event, dag_id, task_id, {run_id} FROM log {index}
@@ -147,6 +155,17 @@ def last_marked(snapshot: Snapshot, run: Run, tasks: Collection[str]) -> dict[st
     marked = {task_id: as_utc(at) for task_id, at in rows}
     times = {task: list(filter(None, (marked.get(task), marked.get(None)))) for task in tasks}
     return {task: max(each) for task, each in times.items() if each}
+
+
+def last_cleared(snapshot: Snapshot, run: Run, since: datetime) -> datetime | None:
+    sql = LAST_CLEARED.format(
+        run_id=snapshot.schema.column_or_null("log", "run_id"),
+        index=snapshot.schema.using("idx_log_event"),
+    )
+    cleared_at: datetime | None = snapshot.value(
+        sql, events=list(CLEARS), since=since, dag_id=run.ref.dag_id, run_id=run.ref.run_id
+    )
+    return as_utc(cleared_at)
 
 
 def operations(snapshot: Snapshot, names: Collection[str], since: datetime) -> list[Operation]:

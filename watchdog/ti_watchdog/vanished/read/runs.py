@@ -106,7 +106,7 @@ def _run(row: Sequence[Any]) -> Run:
     born_after = born if is_first_birth else min(filter(None, (born, logical)), default=None)
     dates = logical, start, end, updated, born, born_after
     ref = RunRef(*row[:3])
-    return Run(ref, row[3], row[4], *dates, bool(clear_number), version, bool(is_pinned))
+    return Run(ref, row[3], row[4], *dates, bool(clear_number), version, bool(is_pinned), queued)
 
 
 def read_glances(snapshot: Snapshot, ids: Collection[int]) -> list[Glance]:

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection
+from datetime import datetime, timedelta
 from functools import cached_property
 from typing import NamedTuple
 
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.evidence import RunGraph
-from ti_watchdog.vanished.model import FINISHED, IN_FLIGHT, NO_STATE, Key, Row
+from ti_watchdog.vanished.model import FINISHED, IN_FLIGHT, NO_STATE, Key, Row, first_start
 from ti_watchdog.vanished.structure import Task, descendants
 from ti_watchdog.vanished.terms import Outcome
 
@@ -20,11 +21,18 @@ SATISFIED_BY = {
     "one_done": ("success", "failed"),
 }
 MOST_INDEXES_IN_GRAPH = 1000
+# A task's start is by its worker's clock, and its asset events may be by another.
+CLOCK_TOLERANCE = timedelta(seconds=10)
 
 
 class Affected(NamedTuple):
     ran_without_upstream: tuple[str, ...]
     stranded: tuple[str, ...]
+
+
+class StartedRun(NamedTuple):
+    dag_id: str
+    run_id: str
 
 
 class Aftermath:
@@ -63,6 +71,22 @@ class Aftermath:
             self._affected[task_id] = Affected(ran if task_id in self._undone else (), stranded)
         return self._affected[task_id]
 
+    def started_runs(self) -> list[StartedRun]:
+        """The runs that assets started, from tasks that ran past any of the holes."""
+        holed = {key.task_id for key in self._missing}
+        emitters = set()
+        for task_id in self._undone:
+            ran = self.affected_by(task_id).ran_without_upstream
+            redone_at = None if task_id in holed else self._end_of(task_id)
+            emitters |= {t for t in ran if not redone_at or self._start_of(t) < redone_at}
+        return self.started_by(emitters)
+
+    def started_by(self, task_ids: Collection[str]) -> list[StartedRun]:
+        """The runs that the assets of these tasks started, but not those of their earlier tries."""
+        return sorted(
+            {run for task_id in self._started.keys() & task_ids for run in self._started[task_id]}
+        )
+
     def graph(self) -> RunGraph:
         lost: dict[str, list[int]] = {}
         for key in sorted(self._missing):
@@ -85,6 +109,26 @@ class Aftermath:
                 for task in [self._tasks.get(task_id)]
             ]
         }
+
+    @cached_property
+    def _started(self) -> dict[str, list[StartedRun]]:
+        consumers = self.case.consumers or ()
+        starts = {task_id: self._start_of(task_id) for task_id in {c.emitted_by for c in consumers}}
+        started: dict[str, list[StartedRun]] = {}
+        for dag_id, run_id, task_id, emitted_at in consumers:
+            if emitted_at >= starts[task_id] - CLOCK_TOLERANCE:
+                started.setdefault(task_id, []).append(StartedRun(dag_id, run_id))
+        return started
+
+    def _start_of(self, task_id: str) -> datetime:
+        return first_start(self.rows_by_task.get(task_id, {})) or self.case.now
+
+    def _end_of(self, task_id: str) -> datetime | None:
+        """None unless all its rows have succeeded."""
+        if self._states_of(task_id) != {"success"}:
+            return None
+        ends = (row.end_date for row in self.rows_by_task[task_id].values())
+        return max(filter(None, ends), default=None)
 
     def _can_never_end(self) -> bool:
         """Airflow fails a run that cannot go on, unless a waiting task has a limit."""

@@ -1,4 +1,4 @@
-"""A run's changes as findings: its incidents, the counters that they move, and its graph."""
+"""A run's changes as findings: its incidents, the counters that they move, its graph and plan."""
 
 import hashlib
 import json
@@ -10,11 +10,11 @@ from ti_watchdog.checks import Findings
 from ti_watchdog.incident import Confidence, Incident, Status
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.detect.judge import Loss, lacks_row
-from ti_watchdog.vanished.evidence import LossIncident, as_loss
+from ti_watchdog.vanished.evidence import LossIncident, as_loss, key_of
 from ti_watchdog.vanished.metrics import EXPLAINED, LAST_LOSS_KEY, VANISHED
 from ti_watchdog.vanished.reconcile import Changes, Reported
 from ti_watchdog.vanished.report.aftermath import Aftermath
-from ti_watchdog.vanished.report.incidents import IncidentWriter, key_of, resolved
+from ti_watchdog.vanished.report.incidents import IncidentWriter, closed
 from ti_watchdog.vanished.terms import Resolution
 
 
@@ -27,10 +27,13 @@ class RunReport:
         self.changes = changes
         self._now = now
         self._aftermath = Aftermath(case, changes.missing, changes.undone)
-        self._writer = IncidentWriter(self._aftermath, now)
-        self._new_keys = {loss.key for loss in changes.new}
-        self.after = Reported(changes.missing, changes.excused, self._digest())
-        self._has_moved = self.after.digest != before.digest or bool(changes.ended)
+        missing = {key: each.is_record_only for key, each in changes.missing.items()}
+        self._writer = IncidentWriter(self._aftermath, now, missing, changes.back)
+        self._new_keys = {loss.key for loss in (*changes.new, *changes.made_anew)}
+        back = {key: changes.back[key] for key in self._writer.unsettled}
+        digest = self._digest() if missing or back else ""
+        self.after = Reported(changes.missing, changes.excused, digest, back)
+        self._has_moved = digest != before.digest or bool(changes.ended)
 
     @property
     def outdates_stored(self) -> bool:
@@ -38,36 +41,55 @@ class RunReport:
         return bool(self.before.digest) and self._has_moved
 
     def updates(self, stored: Iterable[Incident]) -> Findings:
-        earlier = (each for each in map(as_loss, stored) if key_of(each) not in self._new_keys)
-        return Findings([self._moved_on(each) for each in earlier])
+        findings = self._with_plan()
+        for earlier in map(as_loss, stored):
+            if key_of(earlier) not in self._new_keys:
+                later = self._moved_on(earlier)
+                is_news = self._is_news(earlier, later)
+                (findings.incidents if is_news else findings.refreshed).append(later)
+        return findings
 
     def openings(self, losses: Iterable[tuple[Loss, Incident | None]]) -> Findings:
         """Each new loss comes with the stored incident of that row, if there is one."""
-        findings = Findings()
+        findings = self._with_plan()
         for loss, stored in losses:
             self._open(findings, loss, as_loss(stored) if stored else None)
         return findings
 
     def closing(self) -> Findings:
         """To be stored together with `after`, and so exactly once."""
-        findings = Findings()
+        findings = self._with_plan() if self.changes.made_anew else Findings()
         for removal, count in self.changes.removals.items():
             findings.counts[EXPLAINED, (removal.value,)] += count
         for loss in self.changes.made_anew:
-            incident = self._writer.opened(loss)
-            findings.incidents += [incident, self._writer.row_back(incident)]
+            incident = self._writer.made_anew(loss)
+            # It opens first, which counts the occurrence.
+            findings.incidents += [replace(incident, status=Status.OPEN, resolution=None), incident]
             self._count(findings, incident)
         if self.changes.new or self.changes.made_anew or self._has_moved:
             findings.graphs[self.case.run.ref.group] = self._aftermath.graph()
         return findings
 
+    def _with_plan(self) -> Findings:
+        plan = self._writer.plan
+        return Findings(plans={self.case.run.ref.group: plan} if plan["steps"] else {})
+
     def _moved_on(self, stored: LossIncident) -> LossIncident:
         key = key_of(stored)
         if not lacks_row(key, self.case.indexes):
             return self._writer.row_back(stored)
+        if stored.status is Status.RESOLVED:  # It was back, and has been removed on purpose.
+            return closed(stored, Resolution.ROW_BACK)
         if resolution := self.changes.ended.get(key):
-            return resolved(stored, resolution)
+            return closed(stored, resolution)
         return self._writer.updated(stored)
+
+    def _is_news(self, earlier: LossIncident, later: LossIncident) -> bool:
+        """Each step of an active run changes the impact and the plan, of all its losses."""
+        if _standing(earlier) != _standing(later):
+            return True
+        beside_the_plan = {**later.evidence, "recovery": earlier.evidence["recovery"]}
+        return not self.case.run.is_active and beside_the_plan != earlier.evidence
 
     def _open(self, findings: Findings, loss: Loss, stored: LossIncident | None) -> None:
         incident = self._writer.opened(loss)
@@ -86,13 +108,12 @@ class RunReport:
             findings.save[LAST_LOSS_KEY] = self._now.timestamp()
 
     def _digest(self) -> str:
-        if not self.changes.missing:
-            return ""
-        keys = sorted(self.changes.missing)
-        one_of_each = {(key.task_id, bool(key.iteration)): key for key in keys}
-        progress = [self._writer.progress(key) for key in one_of_each.values()]
-        return hashlib.sha256(json.dumps([self._aftermath.outcome, progress]).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(self._writer.progress()).encode()).hexdigest()
 
 
 def of_deleted_run(stored: Iterable[Incident]) -> Findings:
-    return Findings([resolved(as_loss(each), Resolution.RUN_DELETED) for each in stored])
+    return Findings([closed(as_loss(each), Resolution.RUN_DELETED) for each in stored])
+
+
+def _standing(incident: LossIncident) -> tuple[object, ...]:
+    return incident.status, incident.outcome, incident.evidence.get("work")

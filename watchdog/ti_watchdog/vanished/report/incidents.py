@@ -1,11 +1,12 @@
 """Writes a run's losses as incidents, and brings stored ones up to date."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 
-from ti_watchdog.incident import Confidence, Incident, Kind, Status, incident_id
+from ti_watchdog.incident import Incident, Kind, Status, incident_id
 from ti_watchdog.metadb.jobs import as_evidence
 from ti_watchdog.timestamps import iso
 from ti_watchdog.vanished.detect.judge import Loss
@@ -14,23 +15,28 @@ from ti_watchdog.vanished.evidence import (
     LastSeen,
     LossEvidence,
     LossIncident,
-    Progress,
+    Recovery,
     RunFacts,
     TaskCounts,
+    key_of,
 )
-from ti_watchdog.vanished.model import IN_FLIGHT, Key, Row, RunRef
-from ti_watchdog.vanished.report.aftermath import HAS_RUN, Aftermath
+from ti_watchdog.vanished.model import FINISHED, IN_FLIGHT, Key, RunRef
+from ti_watchdog.vanished.plan.graph import RowGraph
+from ti_watchdog.vanished.report.aftermath import Aftermath
+from ti_watchdog.vanished.report.impact import (
+    MOST_NAMED,
+    impact_of,
+    no_impact,
+    once_back,
+    with_runs_started_earlier,
+)
 from ti_watchdog.vanished.report.recovery import recovery_for
-from ti_watchdog.vanished.terms import OUTCOME_WORDS, Outcome, Resolution
-from ti_watchdog.words import counted
+from ti_watchdog.vanished.report.summary import summary
+from ti_watchdog.vanished.report.work import work_of
+from ti_watchdog.vanished.terms import WORK_GONE_WRONG, Outcome, Resolution, Work
+from ti_watchdog.words import listed
 
-MOST_TASKS_NAMED = 50
 MOST_EVENTS_SHOWN = 20
-# A summary stands alone in a log or a message, so it says more of these two.
-OUTCOME_IN_SUMMARY = OUTCOME_WORDS | {
-    Outcome.STRANDED: f"{OUTCOME_WORDS[Outcome.STRANDED]} and holds a max_active_runs slot",
-    Outcome.RECREATED: "its row has been created again",
-}
 
 
 def loss_id(run: RunRef, key: Key) -> str:
@@ -40,26 +46,116 @@ def loss_id(run: RunRef, key: Key) -> str:
     )
 
 
-def key_of(incident: LossIncident) -> Key:
-    assert incident.task_id is not None
-    assert incident.map_index is not None
-    return Key(incident.task_id, incident.map_index, incident.evidence.get("iteration", 0))
-
-
-def resolved(incident: LossIncident, resolution: Resolution) -> LossIncident:
-    return replace(incident, status=Status.RESOLVED, resolution=resolution.value)
+def closed(incident: LossIncident, resolution: Resolution) -> LossIncident:
+    """Resolved, with nothing left to follow or to do."""
+    evidence = incident.evidence.copy()
+    evidence.pop("work", None)
+    evidence.pop("warning", None)
+    evidence["recovery"] = _nothing_to_do(evidence["recovery"]["airflow_release"])
+    return _summed_up(
+        replace(incident, status=Status.RESOLVED, resolution=resolution.value, evidence=evidence)
+    )
 
 
 class IncidentWriter:
-    def __init__(self, aftermath: Aftermath, now: datetime) -> None:
+    def __init__(
+        self,
+        aftermath: Aftermath,
+        now: datetime,
+        missing: Mapping[Key, bool],
+        back: Mapping[Key, bool],
+    ) -> None:
+        """`missing` and `back` say of each row whether it lost only its record."""
         self._aftermath = aftermath
         self._case = aftermath.case
         self._now = now
-        self._progress_by_task: dict[tuple[str, bool], Progress] = {}
+        self._missing = missing
+        self._back = back
+        self._works = {key: self._work(key) for key in back}
+        self._impact_by_task: dict[str, Impact] = {}
+        self._no_steps = _nothing_to_do(str(self._case.release))
+        self.unsettled = sorted(key for key in back if self._works[key][0] is not Work.DONE)
+
+    @cached_property
+    def plan(self) -> Recovery:
+        lost = [key for key, is_record_only in self._missing.items() if not is_record_only]
+        # Nothing needs to run again for a row that had done its work once, unless it now fails.
+        back = [key for key in self.unsettled if not self._back[key] or self._has_gone_wrong(key)]
+        return recovery_for(self._aftermath, lost, back) if lost or back else self._no_steps
+
+    def outcome(self, key: Key) -> Outcome:
+        return Outcome.RECORD_ONLY if self._missing.get(key) else self._aftermath.outcome
+
+    def progress(self) -> list[object]:
+        """All that moves on with the run, as JSON values."""
+        return [
+            self._aftermath.outcome,
+            self._run,
+            self.plan,
+            sorted(key for key, is_record_only in self._missing.items() if is_record_only),
+            {key.task_id: self._impact(key.task_id) for key in sorted(self._missing)},
+            [(key, self._works[key]) for key in self.unsettled],
+            self._aftermath.started_by({t for _, tasks in self._works.values() for t in tasks}),
+        ]
 
     def opened(self, loss: Loss) -> LossIncident:
+        incident = self._as_found(loss)
+        if self._case.had_succeeded(loss.key):
+            incident.evidence["had_finished"] = True
+        elif self._case.may_have_succeeded(loss.key):
+            incident.evidence["had_finished"] = None
+        return self.updated(incident)
+
+    def made_anew(self, loss: Loss) -> LossIncident:
+        """No poll saw the run without this row, so the run's outcome says nothing about it."""
+        return self.row_back(self._as_found(loss))
+
+    def updated(self, incident: LossIncident) -> LossIncident:
+        """What was seen at the time stays; the run, the impact and the recovery move on."""
+        key = key_of(incident)
+        outcome, evidence = self.outcome(key), incident.evidence.copy()
+        evidence["run"] = self._run
+        if outcome is Outcome.RECORD_ONLY:
+            evidence["had_finished"] = True
+            evidence["impact"], evidence["recovery"] = no_impact(self._case), self._no_steps
+        else:
+            impact = with_runs_started_earlier(self._impact(key.task_id), evidence["impact"])
+            evidence["impact"], evidence["recovery"] = impact, self.plan
+        return _summed_up(replace(incident, outcome=outcome.value, evidence=evidence))
+
+    def row_back(self, incident: LossIncident) -> LossIncident:
+        key = key_of(incident)
+        incident = replace(closed(incident, Resolution.ROW_BACK), outcome=Outcome.RECREATED.value)
+        evidence = incident.evidence
+        work, not_rerun = self._works.get(key) or self._work(key)
+        evidence["run"], evidence["work"] = self._run, work.value
+        evidence["impact"] = once_back(self._aftermath, evidence["impact"], not_rerun)
+        if not_rerun:
+            names = listed(not_rerun[:MOST_NAMED], len(not_rerun))
+            evidence["warning"] = (
+                f"The row is back, but {names} ran without it and did not run again."
+            )
+        if self._has_gone_wrong(key):
+            evidence["recovery"] = self.plan
+        return _summed_up(incident)
+
+    def _work(self, key: Key) -> tuple[Work, tuple[str, ...]]:
+        """With the tasks that have not run again."""
+        if not self._back.get(key):
+            return work_of(self._case, key)[:2]
+        # Its children had the results of the row that was lost, so only its own rerun counts.
+        states = {self._case.rows[each].state for each in RowGraph(self._case).standing_for(key)}
+        if "failed" in states:
+            return Work.FAILED, ()
+        is_running = self._case.run.is_active and not states.issubset(FINISHED)
+        return Work.RUNNING if is_running else Work.DONE, ()
+
+    def _has_gone_wrong(self, key: Key) -> bool:
+        return key in self._works and self._works[key][0] in WORK_GONE_WRONG
+
+    def _as_found(self, loss: Loss) -> LossIncident:
         run, key = self._case.run.ref, loss.key
-        incident: LossIncident = Incident(
+        return Incident(
             id=loss_id(run, key),
             kind=Kind.VANISHED,
             confidence=loss.confidence,
@@ -73,48 +169,11 @@ class IncidentWriter:
             group=run.group,
             evidence=self._evidence(loss),
         )
-        return self.updated(incident)
-
-    def updated(self, incident: LossIncident) -> LossIncident:
-        """What was seen at the time stays; the run, the impact and the recovery move on."""
-        key, outcome = key_of(incident), self._aftermath.outcome
-        ran = self._aftermath.affected_by(key.task_id).ran_without_upstream
-        return replace(
-            incident,
-            outcome=outcome.value,
-            summary=_summary(incident, outcome, len(ran)),
-            evidence={**incident.evidence, **self.progress(key)},
-        )
-
-    def row_back(self, incident: LossIncident) -> LossIncident:
-        evidence: LossEvidence = {**incident.evidence, "run": self._run}
-        if ran := self._ran_before_it(incident):
-            evidence["warning"] = (
-                f"The row is back, but {', '.join(ran)} ran without it and did not run again."
-            )
-        outcome = Outcome.RECREATED
-        return replace(
-            resolved(incident, Resolution.ROW_BACK),
-            outcome=outcome.value,
-            summary=_summary(incident, outcome),
-            evidence=evidence,
-        )
-
-    def progress(self, key: Key) -> Progress:
-        task = key.task_id, bool(key.iteration)
-        if task not in self._progress_by_task:
-            self._progress_by_task[task] = {
-                "run": self._run,
-                "impact": self._impact(key),
-                "recovery": recovery_for(self._aftermath, self._aftermath._missing),
-            }
-        return self._progress_by_task[task]
 
     def _evidence(self, loss: Loss) -> LossEvidence:
         case, key = self._case, loss.key
         row = case.remembered(key)
         trigger_id = row.trigger_id if row else None
-        progress = self.progress(key)
         seen: LossEvidence = {
             "witnesses": [witness.value for witness in loss.witnesses],
             "reasons": list(loss.reasons),
@@ -128,9 +187,9 @@ class IncidentWriter:
                 for event in case.events_of(key)[-MOST_EVENTS_SHOWN:]
             ],
             "jobs": as_evidence(case.jobs),
-            "run": progress["run"],
-            "impact": progress["impact"],
-            "recovery": progress["recovery"],
+            "run": self._run,
+            "impact": no_impact(case),
+            "recovery": self._no_steps,
         }
         return {"iteration": key.iteration, **seen} if key.iteration else seen
 
@@ -161,27 +220,16 @@ class IncidentWriter:
             "after_total": len(self._case.rows),
         }
 
-    def _impact(self, key: Key) -> Impact:
-        ran, stranded = self._aftermath.affected_by(key.task_id)
-        can_never_end = self._aftermath.outcome is Outcome.STRANDED
-        return {
-            "ran_without_upstream": list(ran[:MOST_TASKS_NAMED]),
-            "ran_without_upstream_total": len(ran),
-            "stranded": list(stranded[:MOST_TASKS_NAMED]),
-            "stranded_total": len(stranded),
-            "can_never_end": can_never_end,
-            "holds_max_active_runs_slot": can_never_end,
-            "max_active_runs": self._case.dag.max_active_runs,
-        }
+    def _impact(self, task_id: str) -> Impact:
+        if task_id not in self._impact_by_task:
+            self._impact_by_task[task_id] = impact_of(self._aftermath, task_id)
+        return self._impact_by_task[task_id]
 
     def _last_seen(self, key: Key) -> LastSeen | None:
         recollection, row = self._case.recollection, self._case.remembered(key)
         if not recollection or not row:
             return None
-        # A row that is not in flight is read only with the keys, and may have run since.
-        read_at = (
-            recollection.seen_at if key in recollection.in_flight else recollection.keys_read_at
-        )
+        read_at = recollection.read_at(key)
         is_outdated = key not in recollection.in_flight and (
             row.state in IN_FLIGHT
             or any(
@@ -195,32 +243,10 @@ class IncidentWriter:
             "try_number": row.try_number,
         }
 
-    def _ran_before_it(self, incident: LossIncident) -> list[str]:
-        key = key_of(incident)
-        row = self._case.rows.get(key)
-        done_at = row and row.end_date
-        earlier = incident.evidence["impact"]["ran_without_upstream"]
 
-        def ran_too_early(child: Row) -> bool:
-            if done_at is None:
-                return child.state in HAS_RUN
-            # A cleared row keeps its old start date until it runs again.
-            has_started = child.state in HAS_RUN - {"scheduled", "queued"}
-            return has_started and (child.start_date or done_at) < done_at
-
-        return [
-            task_id
-            for task_id in sorted(
-                {*earlier, *self._aftermath.affected_by(key.task_id).ran_without_upstream}
-            )
-            if any(map(ran_too_early, self._aftermath.rows_by_task.get(task_id, {}).values()))
-        ][:MOST_TASKS_NAMED]
+def _nothing_to_do(release: str) -> Recovery:
+    return {"airflow_release": release, "steps": [], "reruns": [], "reruns_total": 0}
 
 
-def _summary(incident: LossIncident, outcome: Outcome, tasks_ran: int = 0) -> str:
-    verb = "vanished" if incident.confidence is Confidence.CONFIRMED else "may have vanished"
-    ran = f", {counted(tasks_ran, 'downstream task')} ran anyway" if tasks_ran else ""
-    return (
-        f"Task {key_of(incident)} {verb} from run {incident.run_id} of {incident.dag_id}{ran}, "
-        f"and {OUTCOME_IN_SUMMARY[outcome]}."
-    )
+def _summed_up(incident: LossIncident) -> LossIncident:
+    return replace(incident, summary=summary(incident))

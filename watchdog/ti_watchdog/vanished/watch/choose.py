@@ -3,9 +3,12 @@
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import partial
 
 from ti_watchdog.metadb.snapshot import Snapshot
-from ti_watchdog.vanished.model import ACTIVE_RUN, NewId, RunName
+from ti_watchdog.timestamps import as_utc
+from ti_watchdog.vanished.model import NewId, RunName
 from ti_watchdog.vanished.read import runs
 from ti_watchdog.vanished.read.bookmarks import Bookmarks, place_bookmarks, read_news
 from ti_watchdog.vanished.read.in_flight import InFlightReader
@@ -16,6 +19,10 @@ from ti_watchdog.vanished.watch.watchlist import Watchlist
 # Runs with incidents take turns, so that the cost of a poll does not grow with their number.
 MOST_FOLLOWED_CLOSELY = 20
 MOST_FOLLOWED_AT_REST = 50
+MOST_READ_AGAIN = 10
+# After a run ends, its assets go on starting other runs, ever more rarely.
+JUST_ENDED = timedelta(seconds=30)
+LONGEST_PAUSE = timedelta(hours=1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +33,8 @@ class ChosenRuns:
     new_ids: Mapping[RunName, Sequence[NewId]]
     followed_closely: Set[int]
     """Their incidents can change while their rows do not."""
+    named: Set[int]
+    """Not live, but the log or a row in flight has just named them."""
     flagged: Set[int]
     """The audit found a loss in them, or the last poll could not read them."""
     bookmarks: Bookmarks
@@ -36,6 +45,7 @@ class RunChooser:
         self._in_flight = InFlightReader()
         self._closely: deque[int] = deque()
         self._at_rest: deque[int] = deque()
+        self._rested: deque[int] = deque()
 
     def choose(self, snapshot: Snapshot, watchlist: Watchlist, flagged: Set[int]) -> ChosenRuns:
         snapshot.schema.require(*runs.required_tables(snapshot.schema))
@@ -45,12 +55,15 @@ class RunChooser:
         live = {run.ref.name: run.ref.id for run in watchlist.runs.values() if run.is_live}
         named = runs.ids_by_name(snapshot, (logged | in_flight.keys()) - live.keys())
         closely = _next_in_turn(self._closely, watchlist, MOST_FOLLOWED_CLOSELY, _may_change)
+        has_rested = partial(_has_rested, snapshot.now)
+        closely |= _next_in_turn(self._rested, watchlist, MOST_READ_AGAIN, has_rested)
         at_rest = _next_in_turn(self._at_rest, watchlist, MOST_FOLLOWED_AT_REST, _is_at_rest)
         return ChosenRuns(
             ids=sorted({*active, *live.values(), *named, *new, *flagged, *closely, *at_rest}),
             in_flight=in_flight,
             new_ids=self._in_flight.new_ids,
             followed_closely=closely,
+            named=set(named),
             flagged=flagged,
             bookmarks=bookmarks,
         )
@@ -72,7 +85,16 @@ def _next_in_turn(
 
 
 def _may_change(run: WatchedRun) -> bool:
-    return run.is_followed and (run.state in ACTIVE_RUN or run.has_suspicion)
+    return run.is_followed and (run.is_live or run.has_suspicion)
+
+
+def _has_rested(now: datetime, run: WatchedRun) -> bool:
+    """The pause between two looks at an ended run doubles each time."""
+    if not run.is_followed or run.is_live:
+        return False
+    seen_at = as_utc(run.seen_at)
+    quiet_for = seen_at - as_utc(run.updated_at) if run.updated_at else LONGEST_PAUSE
+    return quiet_for < JUST_ENDED or now - seen_at >= min(quiet_for, LONGEST_PAUSE)
 
 
 def _is_at_rest(run: WatchedRun) -> bool:

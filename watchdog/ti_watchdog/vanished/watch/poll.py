@@ -55,7 +55,7 @@ class Poll:
                 case Findings():
                     yield step
                 case Deleted(run):
-                    stored = self.store.unresolved_in_group(run.group)
+                    stored = self.store.followed_in_group(run.group)
                     yield from map(of_deleted_run, batched(stored))
                 case ToJudge(run=watched):
                     try:
@@ -78,7 +78,8 @@ class Poll:
 
     def _read(self, step: ToJudge, reported: Reported, bookmarks: Bookmarks) -> Case | None:
         ref, recollection = step.run.ref, self.watchlist.recollect(step.run)
-        settled = {*reported.missing, *reported.excused} if step.is_routine else None
+        is_routine = step.is_routine and not reported.unproven
+        settled = {*reported.missing, *reported.excused} if is_routine else None
         with self.database.snapshot() as snapshot:
             found = read_runs(snapshot, [ref.id])
             if not found or found[0].ref != ref:

@@ -15,6 +15,7 @@ from ti_watchdog.vanished.metrics import CHECK_NAME
 from ti_watchdog.vanished.model import ACTIVE_RUN, IN_FLIGHT, Key, RunRef
 from ti_watchdog.vanished.read.bookmarks import Bookmarks
 from ti_watchdog.vanished.reconcile import Missing, Reported
+from ti_watchdog.vanished.report.incidents import loss_id
 
 # Each is followed by the run's id, but for EXCUSED: that outlives the watch, and takes its group.
 RUN, ROWS, FOLLOWED, EXCUSED = "run/", "rows/", "followed/", "excused/"
@@ -31,7 +32,7 @@ class WatchedRun(NamedTuple):
     seen_at: str
     updated_at: str | None
     is_followed: bool = False
-    """It has incidents that are not resolved."""
+    """It has incidents that are not resolved, or whose work is not settled."""
     has_suspicion: bool = False
 
     @property
@@ -119,10 +120,12 @@ def save_missing(findings: Findings, run: RunRef, reported: Reported) -> None:
         return
     findings.save[f"{FOLLOWED}{run.id}"] = {
         "missing": [
-            [*_encode_key(key), each.suspected_since, each.had_succeeded]
+            [*_encode_key(key), each.suspected_since, each.is_record_only]
             for key, each in reported.missing.items()
         ],
         "progress": reported.digest,
+        "back": [[*_encode_key(key), each] for key, each in reported.back.items()],
+        "unproven": [_encode_key(key) for key in sorted(reported.unproven)],
     }
 
 
@@ -135,13 +138,23 @@ def save_excused(findings: Findings, run: RunRef, keys: Set[Key]) -> None:
 
 def load_reported(store: StoredState, run: RunRef) -> Reported:
     followed = store.saved(CHECK_NAME, f"{FOLLOWED}{run.id}") or {"missing": [], "progress": ""}
+    missing = {
+        _decode_key(key): Missing(suspected_since=since, is_record_only=is_record_only)
+        for *key, since, is_record_only in followed["missing"]
+    }
+    if "unproven" in followed:
+        unproven = set(map(_decode_key, followed["unproven"]))
+    else:
+        unproven = {key for key, each in missing.items() if each.is_record_only}
+    # Retention ends the following, when it drops an incident.
+    unsettled = store.unsettled_in_group(run.group) if followed.get("back") else set()
+    back = {_decode_key(key): each for *key, each in followed.get("back", ())}
     return Reported(
-        missing={
-            _decode_key(key): Missing(suspected_since=since, had_succeeded=had_succeeded)
-            for *key, since, had_succeeded in followed["missing"]
-        },
+        missing=missing | {key: missing[key]._replace(is_record_only=False) for key in unproven},
         excused=set(map(_decode_key, store.saved(CHECK_NAME, EXCUSED + run.group) or ())),
         digest=followed["progress"],
+        back={key: each for key, each in back.items() if loss_id(run, key) in unsettled},
+        unproven=unproven,
     )
 
 

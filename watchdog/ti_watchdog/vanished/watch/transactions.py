@@ -33,7 +33,7 @@ def transactions(
 def _incidents(store: StoredState, report: RunReport) -> Iterator[Findings]:
     ref = report.case.run.ref
     if report.outdates_stored:
-        yield from map(report.updates, batched(store.unresolved_in_group(ref.group)))
+        yield from map(report.updates, batched(store.followed_in_group(ref.group)))
     for losses in batched(report.changes.new):
         yield report.openings((loss, store.get(loss_id(ref, loss.key))) for loss in losses)
 
@@ -47,7 +47,7 @@ def _save_conclusions(findings: Findings, report: RunReport, run: WatchedRun) ->
         state=case.run.state,
         fingerprint=case.fingerprint,
         seen_at=iso(case.now),
-        is_followed=bool(after.missing),
+        is_followed=bool(after.missing or after.back),
         has_suspicion=any(each.suspected_since for each in after.missing.values()),
     )
     saved.save_run_with_rows(findings, run, pack_rows(case.rows.items()), case.newest_update)
