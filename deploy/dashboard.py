@@ -54,7 +54,7 @@ def panel(kind, title, description, queries, width, height=8, source=PROMETHEUS)
     )
 
 
-def number(title, description, expression, color, width=4):
+def number(title, description, expression, color, width=3):
     """A count that is green at zero, `color` above it, and grey when it is not known."""
     steps = [model.Threshold(None, "gray"), model.Threshold(0, "green"), model.Threshold(1, color)]
     return (
@@ -93,8 +93,8 @@ def listing(title, description, expression, value_name, width=8):
     )
 
 
-def open_losses(matchers):
-    per_copy = f"sum by (instance) (@open_vanished_task_instances{{{matchers}}})"
+def open_losses(matchers, gauge="open_vanished_task_instances"):
+    per_copy = f"sum by (instance) (@{gauge}{{{matchers}}})"
     return f"max({per_copy}){OR_ZERO_IF_SEEING}"
 
 
@@ -109,8 +109,8 @@ def events(counter, label=None):
 def lost_now():
     yield number(
         "Lost task instances",
-        "Confirmed, and neither back nor acknowledged. Unknown: the watchdog is blind or absent.",
-        open_losses('confidence="confirmed"'),
+        "Work neither back nor acknowledged. Unknown: the watchdog is blind or absent.",
+        open_losses('confidence="confirmed", outcome!="record_only"'),
         "red",
     )
     yield number(
@@ -124,6 +124,18 @@ def lost_now():
         "Each such run holds a max_active_runs slot.",
         open_losses('confidence="confirmed", outcome="stranded"'),
         "red",
+    )
+    yield number(
+        "Back, but not done",
+        "The row is back, but its work failed, or tasks that ran without it have not run again.",
+        open_losses('work=~"failed|children_not_rerun"', "unsettled_task_instances"),
+        "orange",
+    )
+    yield number(
+        "Lost records",
+        "Deleted after they had finished. Nothing needs to run again, so these do not page.",
+        open_losses('confidence="confirmed", outcome="record_only"'),
+        "yellow",
     )
     yield number(
         "Suspected",

@@ -22,10 +22,11 @@ ALERTS = [
 ]
 JOB = "airflow/ti-watchdog"
 ALWAYS = "1x120"
-SHOWN_LABELS = ("dag_id", "open_losses", "cause", "check", "state", "process")
+SHOWN_LABELS = ("dag_id", "open_losses", "cause", "check", "state", "process", "work")
 
 VANISHED = 'alertname="AirflowTaskInstanceVanished", dag_id="etl"'
 GREEN = 'alertname="AirflowRunSucceededWithLostWork", dag_id="etl"'
+RECORD = 'alertname="AirflowTaskRecordLost", dag_id="etl"'
 DEADLOCKS = 'alertname="AirflowDeadlockRateHigh"'
 ABSENT = 'alertname="AirflowWatchdogAbsent"'
 
@@ -34,6 +35,10 @@ def again(open_losses):
     return (
         f'alertname="AirflowTaskInstanceVanishedAgain", dag_id="etl", open_losses="{open_losses}"'
     )
+
+
+def not_redone(work):
+    return f'alertname="AirflowLostWorkNotRedone", dag_id="etl", work="{work}"'
 
 
 def series(name, values, copy="a", job=JOB, **labels):
@@ -56,6 +61,10 @@ def lost(count, newest=None, outcome="run_active", confidence="confirmed", dag_i
     if newest:
         found.append(series("dag_last_vanished_timestamp_seconds", newest, dag_id=dag_id, **who))
     return found
+
+
+def unsettled(count, work):
+    return series("unsettled_task_instances", count, dag_id="etl", work=work)
 
 
 def deadlocks(reports, uncaptured="0x60", **who):
@@ -188,6 +197,37 @@ STORIES = {
     "a run that can never end fires as such": (
         [*watchdog(), *lost("1x9 stale", outcome="stranded")],
         {0: [VANISHED, 'alertname="AirflowRunCanNeverEnd", dag_id="etl"'], 10: []},
+    ),
+    "lost records warn, however many follow, and end when they are dealt with": (
+        [*watchdog(), *lost("_x5 1x4 3x4 stale", outcome="record_only")],
+        {4: [], range(5, 15): [RECORD], 15: []},
+    ),
+    "a lost record beside lost work is no further loss": (
+        [*watchdog(), *lost(ALWAYS, ALWAYS), *lost("_x5 1x30", outcome="record_only")],
+        {4: [VANISHED], range(5, 20): [VANISHED, RECORD]},
+    ),
+    "a lost record that its run comes to need pages": (
+        [*watchdog(), *lost("1x4 stale", outcome="record_only"), *lost("_x5 1x9", "_x5 1x9")],
+        {4: [RECORD], 5: [VANISHED]},
+    ),
+    "work that fails once the row is back warns until it runs again": (
+        [
+            *watchdog(),
+            unsettled("1x4 stale _x9 1x9", "running"),
+            unsettled("_x5 1x9 stale", "failed"),
+        ],
+        {range(7): [], range(7, 15): [not_redone("failed")], range(15, 25): []},
+    ),
+    "children that are not run again warn, also through a restart": (
+        [
+            *watchdog("1x9 stale _x2 1x30"),
+            unsettled("1x9 stale _x2 1x4 stale", "children_not_rerun"),
+        ],
+        {range(2, 18): [not_redone("children_not_rerun")], 18: []},
+    ),
+    "children that a recovery clears a moment later raise nothing": (
+        [*watchdog(), unsettled("_x5 1 stale", "children_not_rerun")],
+        {range(12): []},
     ),
     "stranded deferred tasks fire once, through a new pod's grace period": (
         [

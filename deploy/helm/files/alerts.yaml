@@ -14,7 +14,7 @@ groups:
             or airflow_watchdog_check_state{job=~".+", check="audit", state="disabled"} == 1
           )
 
-      # No copy is informed, but one was within the hour. Meanwhile the next two rules repeat
+      # No copy is informed, but one was within the hour. Meanwhile the next three rules repeat
       # their own last value, so that a restart neither ends an alert nor starts it again.
       - record: job:airflow_watchdog_restarting:present
         expr: |
@@ -25,11 +25,14 @@ groups:
             instance:airflow_watchdog_informed:present{job=~".+"}
           )
 
+      # Lost work. A row that had finished lost only its record, and does not page.
       - record: dag:airflow_watchdog_open_losses:max
         expr: |
           max by (cluster, namespace, job, dag_id) (
             sum without (outcome) (
-              airflow_watchdog_open_vanished_task_instances{job=~".+", confidence="confirmed"}
+              airflow_watchdog_open_vanished_task_instances{
+                job=~".+", confidence="confirmed", outcome!="record_only"
+              }
             )
             or (
               dag:airflow_watchdog_open_losses:max{job=~".+"}
@@ -43,6 +46,16 @@ groups:
             airflow_watchdog_open_vanished_task_instances{job=~".+", confidence="confirmed"}
             or (
               dag_outcome:airflow_watchdog_open_losses:max{job=~".+"}
+              and on (cluster, namespace, job) job:airflow_watchdog_restarting:present{job=~".+"}
+            )
+          )
+
+      - record: dag_work:airflow_watchdog_unsettled:max
+        expr: |
+          max by (cluster, namespace, job, dag_id, work) (
+            airflow_watchdog_unsettled_task_instances{job=~".+"}
+            or (
+              dag_work:airflow_watchdog_unsettled:max{job=~".+"}
               and on (cluster, namespace, job) job:airflow_watchdog_restarting:present{job=~".+"}
             )
           )
@@ -111,6 +124,31 @@ groups:
             A run of {{ $labels.dag_id }} waits for a task instance that is gone, and holds a
             max_active_runs slot until someone steps in.
           runbook_url: docs/runbooks.md#airflowruncanneverend
+
+      - alert: AirflowTaskRecordLost
+        expr: dag_outcome:airflow_watchdog_open_losses:max{job=~".+", outcome="record_only"} > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: DAG {{ $labels.dag_id }} has lost the record of a finished task.
+          description: >-
+            {{ $value }} task instance(s) of {{ $labels.dag_id }} were deleted after they had
+            finished. No work is lost, and nothing needs to run again.
+          runbook_url: docs/runbooks.md#airflowtaskrecordlost
+
+      # The pause lets a recovery that restores a row and then clears its children finish.
+      - alert: AirflowLostWorkNotRedone
+        expr: |
+          dag_work:airflow_watchdog_unsettled:max{job=~".+", work=~"failed|children_not_rerun"} > 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: A lost row of {{ $labels.dag_id }} is back, but its work is not done.
+          description: >-
+            {{ $value }} task instance(s) of {{ $labels.dag_id }} came back, and their work is
+            {{ $labels.work }}. `ti-watchdog incidents list --work {{ $labels.work }}` names them.
+          runbook_url: docs/runbooks.md#airflowlostworknotredone
 
   - name: ti-watchdog.health
     interval: 30s
