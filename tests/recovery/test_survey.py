@@ -1,6 +1,7 @@
 """Which runs and losses `recover` makes plans for."""
 
 import json
+from datetime import timedelta
 
 import pytest
 
@@ -86,7 +87,7 @@ def test_a_loss_that_only_memory_saw_needs_the_state_directory(site_on, tmp_path
 
     (plan,) = site.plans()
     assert (plan["lost"], plan["reruns"]) == (["wait[2]"], ["publish", "wait[0]"])
-    assert not [text for text in plan["cautions"] if "logs too little" in text]
+    assert not [text for text in plan["cautions"] if "too little" in text]
     site.state_dir = tmp_path
     assert site.plans(code=0) == []
 
@@ -95,7 +96,7 @@ def test_a_release_that_logs_too_little_says_so(site_on):
     site = site_on("3.1.7")
     site.damage("chain")
 
-    assert "logs too little to show whether victim had finished" in site.recover(code=1).stdout
+    assert "logged too little to show whether victim had finished" in site.recover(code=1).stdout
 
 
 def test_the_plan_comes_from_the_database_and_not_from_the_stored_incident(site):
@@ -184,3 +185,15 @@ def test_nothing_is_sent_if_no_note_can_be_kept(site):
 
     assert "cannot keep notes" in site.error()
     assert site.api.writes == []
+
+
+def test_runs_that_its_assets_started_are_listed_and_not_touched(site):
+    run = site.damage("mapped")
+    with site.api.lock:
+        site.airflow.behind = timedelta(minutes=5)
+        run.emit("last", site.airflow.start_run("limited", "report"))
+        site.airflow.behind = timedelta(0)
+
+    assert "Not touched  started by its assets: limited (report)" in site.recover(code=1).stdout
+    assert site.apply()["run"]["started_runs"] == [{"dag_id": "limited", "run_id": "report"}]
+    assert [path for _, path, _ in site.api.requests if "limited" in path] == []

@@ -40,3 +40,10 @@ CREATE TABLE task_map (dag_id TEXT, run_id TEXT, task_id TEXT, map_index INTEGER
 CREATE TABLE xcom (dag_run_id INTEGER, task_id TEXT, map_index INTEGER, "key" TEXT);
 CREATE TABLE asset_watcher (trigger_id INTEGER REFERENCES "trigger" (id) ON DELETE CASCADE);
 CREATE TABLE callback (trigger_id INTEGER REFERENCES "trigger" (id));
+CREATE TABLE task_outlet_asset_reference (asset_id INTEGER, dag_id TEXT);
+CREATE TABLE asset_alias_asset (asset_id INTEGER);
+CREATE TABLE asset_event (
+    id INTEGER PRIMARY KEY, asset_id INTEGER, source_dag_id TEXT, source_run_id TEXT,
+    source_task_id TEXT, timestamp TEXT
+);
+CREATE TABLE dagrun_asset_event (dag_run_id INTEGER, event_id INTEGER);

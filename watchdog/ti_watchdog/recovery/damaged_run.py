@@ -9,7 +9,6 @@ from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.detect.judge import judge
 from ti_watchdog.vanished.model import Key, RunRef
-from ti_watchdog.vanished.plan.graph import RowGraph
 from ti_watchdog.vanished.plan.steps import Plan
 from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.read.runs import read_runs
@@ -17,7 +16,7 @@ from ti_watchdog.vanished.reconcile import Changes, Reported, reconcile
 from ti_watchdog.vanished.report.aftermath import Aftermath
 from ti_watchdog.vanished.report.recovery import plan_for
 from ti_watchdog.vanished.report.work import WorkState, work_of
-from ti_watchdog.vanished.terms import Resolution, Work
+from ti_watchdog.vanished.terms import Work
 
 NEVER = timedelta.max
 
@@ -61,17 +60,17 @@ class DamagedRun:
     def look_at(self, case: Case, announced: Set[Key] = frozenset()) -> Look:
         changes = changes_in(case, self.reported)
         missing = {key: each for key, each in changes.missing.items() if key in self.keys}
-        records = {key for key, each in missing.items() if each[1]}
-        returned = {key for key, why in changes.ended.items() if why is Resolution.ROW_BACK}
-        back = {key: work_of(case, key) for key in self.keys & returned}
-        rows = RowGraph(case).of_tasks(key.task_id for key in case.rows)
-        only_marked = {key for key in rows if case.rows[key][:2] == ("success", 0)}
+        records = {key for key, each in missing.items() if each.is_record_only}
+        back = {
+            key: work_of(case, key, changes.back[key]) for key in self.keys & changes.back.keys()
+        }
+        marked = case.rows.items() if self.is_marked_successful else ()
         return Look(
             Aftermath(case, changes.missing, changes.undone),
             missing.keys() - records,
             records,
             back,
-            only_marked if self.is_marked_successful else set(),
+            {key for key, row in marked if row.state == "success" and not row.try_number},
             announced,
         )
 

@@ -10,16 +10,18 @@ from typing import NamedTuple
 from ti_watchdog.errors import OverLimitError, WatchdogError
 from ti_watchdog.incident import Kind, Status
 from ti_watchdog.metadb.database import MetadataDatabase
-from ti_watchdog.recovery.damaged_run import DamagedRun, changes_in, read_case
+from ti_watchdog.recovery.damaged_run import DamagedRun, Look, changes_in, read_case
 from ti_watchdog.recovery.notes import Note
 from ti_watchdog.store import search
 from ti_watchdog.store.store import Store
 from ti_watchdog.vanished.audit.scan import TOO_LARGE, audit
 from ti_watchdog.vanished.detect.case import Case
+from ti_watchdog.vanished.evidence import as_loss
 from ti_watchdog.vanished.model import Key, RunRef
-from ti_watchdog.vanished.plan.steps import Plan
+from ti_watchdog.vanished.plan.steps import Plan, named
 from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.reconcile import Missing, Reported
+from ti_watchdog.vanished.report.aftermath import StartedRun
 from ti_watchdog.vanished.report.incidents import loss_id
 from ti_watchdog.vanished.watch import saved
 
@@ -48,7 +50,7 @@ class Found(NamedTuple):
     plan: Plan
     incident_ids: list[str]
     records: list[Key]
-    started_runs: list[tuple[str, str]]
+    started_runs: list[StartedRun]
     seen_at: datetime
     is_active: bool
     is_settled: bool
@@ -109,34 +111,51 @@ class Survey:
         run, note = case.run.ref, self._notes.get(case.run.ref)
         reported = self._reported(run, note)
         changes = changes_in(case, reported)
-        ids = {key: loss_id(run, key) for key in (*changes.missing, *changes.ended)}
-        named = {key for key, each in ids.items() if self._is_named(each)}
-        if self._wanted.ids and not named:
+        ids = {key: loss_id(run, key) for key in (*changes.missing, *changes.back)}
+        chosen = {key for key, each in ids.items() if self._is_named(each)}
+        if self._wanted.ids and not chosen:
             return None
-        suspected = {key for key, each in changes.missing.items() if each.suspected_since} - named
-        acknowledged = {key for key, each in ids.items() if self._is_acknowledged(each)} - named
+        suspected = {key for key, each in changes.missing.items() if each.suspected_since} - chosen
+        acknowledged = {key for key, each in ids.items() if self._is_acknowledged(each)} - chosen
         keys = frozenset(ids.keys() - suspected - acknowledged)
         is_marked = bool(note and note.is_marked_successful)
         damaged = DamagedRun(run, reported, keys, is_marked).remembering(case)
         look = damaged.look_at(case)
-        if not named and self._is_older(case):
+        if not chosen and self._is_older(case):
             self.left_out[OLDER] += not look.is_settled
             return None
         self.left_out[ACKNOWLEDGED] += len(acknowledged & changes.missing.keys())
         self.left_out[SUSPECTED] += len(suspected - acknowledged)
-        if look.is_settled and not (look.records or named or note):
+        if look.is_settled and not (look.records or chosen or note):
             return None
         return Found(
             damaged,
-            look.plan,
+            self._with_doubts(look),
             incident_ids=sorted(ids[key] for key in keys),
             records=sorted(look.records),
-            started_runs=[],
+            started_runs=look.aftermath.started_runs(),
             seen_at=case.now,
             is_active=case.run.is_active,
             is_settled=look.is_settled,
             is_noted=note is not None,
         )
+
+    def _with_doubts(self, look: Look) -> Plan:
+        """The daemon may have seen how far a row had come, though the database does not show it."""
+        plan = look.plan
+
+        def may_have_finished(key: Key) -> bool:
+            if self._store and (stored := self._store.get(loss_id(plan.run, key))):
+                return as_loss(stored).evidence.get("had_finished", False) is None
+            return look.case.may_have_succeeded(key)
+
+        if not (unknown := list(filter(may_have_finished, plan.lost))):
+            return plan
+        doubt = (
+            f"Airflow has logged too little to show whether {named(unknown)} had finished. "
+            "Look at the task's own log first, if it must not run twice."
+        )
+        return replace(plan, cautions=(doubt, *plan.cautions))
 
     def _reported(self, run: RunRef, note: Note | None) -> Reported:
         reported = saved.load_reported(self._store, run) if self._store else Reported({}, set(), "")

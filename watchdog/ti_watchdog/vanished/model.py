@@ -26,6 +26,8 @@ IN_FLIGHT = (
 )
 FINISHED = ("success", "failed", "skipped", "upstream_failed", "removed")
 NO_WORK_LEFT = ("success", "skipped")
+FAILED = ("failed", "upstream_failed")
+HAS_RUN = frozenset({"success", "failed", *IN_FLIGHT})
 ACTIVE_RUN = ("queued", "running")
 
 

@@ -15,11 +15,6 @@ TRIED_ON = ("2.11.2", "3.0.6", "3.1.7", "3.3.1", "3.4.0")
 def cautions(case: Case, plan: Plan, scopes: Set[Scope], unasked: Set[Key]) -> Iterator[str]:
     if not plan.steps:
         return
-    if unknown := [key for key in plan.lost if case.may_have_succeeded(key)]:
-        yield (
-            f"This release logs too little to show whether {named(unknown)} had finished. "
-            "Look at the task's log first, if it must not run twice."
-        )
     if scopes:
         tasks = {name for scope in scopes for name in (scope.setup, *scope.teardowns)}
         yield f"Setup and teardown run again around the lost work: {named(tasks)}."

@@ -6,11 +6,10 @@ from graphlib import TopologicalSorter
 from itertools import groupby
 
 from ti_watchdog.metadb.release import Release
-from ti_watchdog.vanished.model import UNMAPPED, Key
+from ti_watchdog.vanished.model import FAILED, UNMAPPED, Key
 from ti_watchdog.vanished.plan.graph import RowGraph
 from ti_watchdog.vanished.plan.steps import Clear, MarkRow
 
-FAILED = ("failed", "upstream_failed")
 WITHOUT_ADDED_SETUPS = Release((3, 1, 1), before=(3, 3, 0))
 # Linux takes at most 128 KB in one argument, and a whole command can be one.
 MOST_BYTES_IN_A_CLEAR = 30_000

@@ -4,13 +4,9 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from ti_watchdog.vanished.detect.case import Case
-from ti_watchdog.vanished.model import IN_FLIGHT, NO_STATE, UNMAPPED, Key
+from ti_watchdog.vanished.detect.case import STARTS_EARLY, Case
+from ti_watchdog.vanished.model import HAS_RUN, NO_STATE, UNMAPPED, Key
 from ti_watchdog.vanished.structure import ancestors, descendants
-
-HAS_RUN = frozenset({"success", "failed", *IN_FLIGHT})
-# These rules do not wait for every parent, so such a task that has run did not miss one.
-EAGER_RULES = frozenset({"always", "one_success", "one_failed", "one_done"})
 
 
 class Scope(NamedTuple):
@@ -68,7 +64,8 @@ class RowGraph:
                 reached.add(child)
                 is_whole = child.map_index == UNMAPPED
                 rows = self.of_task(child.task_id) if is_whole else self.standing_for(child)
-                is_eager = self.tasks[child.task_id].trigger_rule in EAGER_RULES
+                # Such a task does not wait for every parent, so if it has run it missed none.
+                is_eager = self.tasks[child.task_id].trigger_rule in STARTS_EARLY
                 if not (is_eager and rows and all(map(self.has_run, rows))):
                     found.update(rows)
                     pending.append(child)

@@ -2,8 +2,8 @@
 
 from collections.abc import Set
 
-from ti_watchdog.vanished.model import FINISHED, UNMAPPED, Key
-from ti_watchdog.vanished.plan.clears import FAILED, Clears
+from ti_watchdog.vanished.model import FAILED, FINISHED, UNMAPPED, Key
+from ti_watchdog.vanished.plan.clears import Clears
 from ti_watchdog.vanished.plan.damage import Damage
 from ti_watchdog.vanished.plan.graph import RowGraph, Scope
 from ti_watchdog.vanished.plan.restoring import NEW_RUN, Way

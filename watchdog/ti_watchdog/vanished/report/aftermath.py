@@ -8,12 +8,18 @@ from typing import NamedTuple
 
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.evidence import RunGraph
-from ti_watchdog.vanished.model import FINISHED, IN_FLIGHT, NO_STATE, Key, Row, first_start
+from ti_watchdog.vanished.model import (
+    FAILED,
+    FINISHED,
+    HAS_RUN,
+    NO_STATE,
+    Key,
+    Row,
+    first_start,
+)
 from ti_watchdog.vanished.structure import Task, descendants
 from ti_watchdog.vanished.terms import Outcome
 
-HAS_RUN = frozenset({"success", "failed", *IN_FLIGHT})
-FAILED = ("failed", "upstream_failed")
 # Trigger rules that one finished parent satisfies. Every other rule but `always` needs them all.
 SATISFIED_BY = {
     "one_success": ("success",),

@@ -20,8 +20,7 @@ from ti_watchdog.vanished.evidence import (
     TaskCounts,
     key_of,
 )
-from ti_watchdog.vanished.model import FINISHED, IN_FLIGHT, Key, RunRef
-from ti_watchdog.vanished.plan.graph import RowGraph
+from ti_watchdog.vanished.model import IN_FLIGHT, Key, RunRef
 from ti_watchdog.vanished.report.aftermath import Aftermath
 from ti_watchdog.vanished.report.impact import (
     MOST_NAMED,
@@ -32,7 +31,7 @@ from ti_watchdog.vanished.report.impact import (
 )
 from ti_watchdog.vanished.report.recovery import recovery_for
 from ti_watchdog.vanished.report.summary import summary
-from ti_watchdog.vanished.report.work import work_of
+from ti_watchdog.vanished.report.work import WorkState, work_of
 from ti_watchdog.vanished.terms import WORK_GONE_WRONG, Outcome, Resolution, Work
 from ti_watchdog.words import listed
 
@@ -74,14 +73,12 @@ class IncidentWriter:
         self._works = {key: self._work(key) for key in back}
         self._impact_by_task: dict[str, Impact] = {}
         self._no_steps = _nothing_to_do(str(self._case.release))
-        self.unsettled = sorted(key for key in back if self._works[key][0] is not Work.DONE)
+        self.unsettled = sorted(key for key in back if self._works[key].work is not Work.DONE)
 
     @cached_property
     def plan(self) -> Recovery:
         lost = [key for key, is_record_only in self._missing.items() if not is_record_only]
-        # Nothing needs to run again for a row that had done its work once, unless it now fails.
-        back = [key for key in self.unsettled if not self._back[key] or self._has_gone_wrong(key)]
-        return recovery_for(self._aftermath, lost, back) if lost or back else self._no_steps
+        return recovery_for(self._aftermath, lost, self._works.values())
 
     def outcome(self, key: Key) -> Outcome:
         return Outcome.RECORD_ONLY if self._missing.get(key) else self._aftermath.outcome
@@ -94,8 +91,8 @@ class IncidentWriter:
             self.plan,
             sorted(key for key, is_record_only in self._missing.items() if is_record_only),
             {key.task_id: self._impact(key.task_id) for key in sorted(self._missing)},
-            [(key, self._works[key]) for key in self.unsettled],
-            self._aftermath.started_by({t for _, tasks in self._works.values() for t in tasks}),
+            [(key, self._works[key][:2]) for key in self.unsettled],
+            self._aftermath.started_by({t for w in self._works.values() for t in w.not_rerun}),
         ]
 
     def opened(self, loss: Loss) -> LossIncident:
@@ -127,7 +124,7 @@ class IncidentWriter:
         key = key_of(incident)
         incident = replace(closed(incident, Resolution.ROW_BACK), outcome=Outcome.RECREATED.value)
         evidence = incident.evidence
-        work, not_rerun = self._works.get(key) or self._work(key)
+        work, not_rerun, _ = self._works.get(key) or self._work(key)
         evidence["run"], evidence["work"] = self._run, work.value
         evidence["impact"] = once_back(self._aftermath, evidence["impact"], not_rerun)
         if not_rerun:
@@ -139,19 +136,11 @@ class IncidentWriter:
             evidence["recovery"] = self.plan
         return _summed_up(incident)
 
-    def _work(self, key: Key) -> tuple[Work, tuple[str, ...]]:
-        """With the tasks that have not run again."""
-        if not self._back.get(key):
-            return work_of(self._case, key)[:2]
-        # Its children had the results of the row that was lost, so only its own rerun counts.
-        states = {self._case.rows[each].state for each in RowGraph(self._case).standing_for(key)}
-        if "failed" in states:
-            return Work.FAILED, ()
-        is_running = self._case.run.is_active and not states.issubset(FINISHED)
-        return Work.RUNNING if is_running else Work.DONE, ()
+    def _work(self, key: Key) -> WorkState:
+        return work_of(self._case, key, self._back.get(key, False))
 
     def _has_gone_wrong(self, key: Key) -> bool:
-        return key in self._works and self._works[key][0] in WORK_GONE_WRONG
+        return key in self._works and self._works[key].work in WORK_GONE_WRONG
 
     def _as_found(self, loss: Loss) -> LossIncident:
         run, key = self._case.run.ref, loss.key

@@ -1,6 +1,6 @@
 """A run's plan, and the form in which its incidents carry it."""
 
-from collections.abc import Collection, Set
+from collections.abc import Collection, Iterable, Set
 
 from ti_watchdog.vanished.evidence import Recovery
 from ti_watchdog.vanished.model import Key
@@ -9,7 +9,7 @@ from ti_watchdog.vanished.plan.damage import Damage
 from ti_watchdog.vanished.plan.planner import plan_run
 from ti_watchdog.vanished.plan.steps import Plan
 from ti_watchdog.vanished.report.aftermath import Aftermath
-from ti_watchdog.vanished.report.work import work_of
+from ti_watchdog.vanished.report.work import WorkState
 from ti_watchdog.vanished.terms import Outcome
 
 MOST_RERUNS_NAMED = 50
@@ -18,7 +18,7 @@ MOST_RERUNS_NAMED = 50
 def plan_for(
     aftermath: Aftermath,
     lost: Collection[Key],
-    to_redo: Set[Key] = frozenset(),
+    to_redo: Set[Key],
     announced: Set[Key] = frozenset(),
 ) -> Plan:
     lost_tasks = {key.task_id for key in lost}
@@ -28,10 +28,10 @@ def plan_for(
 
 
 def recovery_for(
-    aftermath: Aftermath, lost: Collection[Key], back: Collection[Key] = ()
+    aftermath: Aftermath, lost: Collection[Key], back: Iterable[WorkState]
 ) -> Recovery:
-    """`lost` rows are missing with their work undone. `back` rows have returned, unsettled."""
-    to_redo = {row for key in back for row in work_of(aftermath.case, key).to_redo}
+    """`lost` rows are missing with their work undone. `back` is of those that returned."""
+    to_redo = {row for state in back for row in state.to_redo}
     plan = plan_for(aftermath, lost, to_redo)
     return {
         "airflow_release": str(plan.release),

@@ -3,11 +3,10 @@
 from typing import NamedTuple
 
 from ti_watchdog.vanished.detect.case import Case
-from ti_watchdog.vanished.model import FINISHED, NO_STATE, Key, Row, Run
-from ti_watchdog.vanished.plan.graph import HAS_RUN, RowGraph
+from ti_watchdog.vanished.model import FAILED, FINISHED, HAS_RUN, NO_STATE, Key, Row, Run
+from ti_watchdog.vanished.plan.graph import RowGraph
 from ti_watchdog.vanished.terms import Work
 
-FAILED = ("failed", "upstream_failed")
 # A cleared row keeps its old start date until it runs again.
 HAS_STARTED = HAS_RUN - {"scheduled", "queued"}
 
@@ -20,12 +19,16 @@ class WorkState(NamedTuple):
     """The rows that will not come right by themselves."""
 
 
-def work_of(case: Case, key: Key) -> WorkState:
+def work_of(case: Case, key: Key, had_finished: bool = False) -> WorkState:
+    """If the lost row `had_finished`, its children had its results, and only its rerun counts."""
     graph, run, rows = RowGraph(case), case.run, case.rows
-    own, below = graph.standing_for(key), graph.dependants([key])
+    own, below = graph.standing_for(key), graph.dependants(() if had_finished else [key])
     is_over = all(rows[each].state in FINISHED for each in own)
     ended = max((rows[each].ended for each in own), default="") if is_over else None
     undone = {each for each in own if _is_given_up(rows[each], run)}
+    if had_finished:
+        undone = {each for each in undone if rows[each].state == "failed"}
+        is_over = is_over or not run.is_active
     too_early = {each for each in below if _went_on_without(rows[each], ended, run)}
     left_waiting = set() if run.is_active else set(filter(graph.waits, below))
     failed = {each for each in below if rows[each].state in FAILED}
