@@ -83,7 +83,8 @@ groups:
           summary: DAG {{ $labels.dag_id }} has lost a task instance.
           description: >-
             {{ $value }} task instance(s) of {{ $labels.dag_id }} vanished from Airflow's database.
-            Airflow will not report it. `ti-watchdog incidents list` names them.
+            Airflow will not report it. `ti-watchdog incidents list` names them, and
+            `ti-watchdog recover` shows how to bring their work back.
           runbook_url: docs/runbooks.md#airflowtaskinstancevanished
 
       # Alertmanager says nothing when a firing alert's value changes, so the number is a label.
