@@ -124,7 +124,7 @@ networkPolicy:
   ingressFrom:
     - podSelector: {}
   # Allowed besides DNS. The default is the ports of MySQL, PostgreSQL and PgBouncer; a webhook
-  # needs a rule of its own.
+  # needs a rule of its own, and so does Airflow's API if you run `recover --apply` in this pod.
   egress:
     - ports:
         - {protocol: TCP, port: 3306}

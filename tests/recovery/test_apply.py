@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import threading
 from collections import Counter
 
 import pytest
@@ -227,6 +228,21 @@ def test_a_run_that_is_left_marked_failed_says_how_to_finish(site, status):
 def test_a_request_that_airflow_rolled_back_is_planned_anew(site):
     site.damage("chain")
     at_write(site, 1, lambda: (500, {"detail": "Deadlock found: SECRET-statement"}))
+
+    assert results(site.apply()) == {"run": "recovered"}
+
+
+@pytest.mark.slow
+def test_a_table_that_is_locked_for_a_moment_does_not_leave_a_run_half_mended(site_on, cleanup):
+    site = site_on(flavor="mysql-8.0")
+    site.damage("stranded")
+    migration = cleanup.enter_context(site.airflow.database.engine.connect())
+
+    def lock_for_longer_than_a_read_waits():
+        migration.exec_driver_sql("LOCK TABLES serialized_dag WRITE")
+        threading.Timer(2, migration.exec_driver_sql, ["UNLOCK TABLES"]).start()
+
+    at_write(site, 1, lock_for_longer_than_a_read_waits)
 
     assert results(site.apply()) == {"run": "recovered"}
 

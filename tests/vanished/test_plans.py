@@ -14,6 +14,11 @@ LATEST, STAGED, FAILED_ONLY = "on the latest version", "without a start", "what 
 RELEASES = ["2.7.3", "2.11.2", "3.0.6", "3.1.7", "3.2.0", "3.3.1", "3.4.1"]
 
 
+@pytest.fixture(autouse=True)
+def _no_state_at_home(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+
 def plan_of(airflow, **settings):
     url = airflow.database.reader_url
     result = invoke("recover", url, "--format", "json", settings=settings)

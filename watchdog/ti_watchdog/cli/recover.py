@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import signal
 import sys
 import threading
@@ -107,11 +108,12 @@ def command(**given: Any) -> None:
     overrides = {"database.url": options.db_url, "state.dir": options.state_dir}
     settings = load_settings(options.config_file, overrides)
     connect = _connection(options) if options.apply else None
-    reader, notes, progress = CaseReader(settings), Notes(settings.state.dir), AuditProgress()
+    state_dir = Path(os.path.expanduser(settings.state.dir))
+    reader, notes, progress = CaseReader(settings), Notes(state_dir), AuditProgress()
     with contextlib.ExitStack() as stack:
         database = stack.enter_context(contextlib.closing(MetadataDatabase(settings.database)))
         stack.callback(notes.close)
-        store = _open_store(settings.state.dir, "dir" in settings.state.model_fields_set, stack)
+        store = _open_store(state_dir, "dir" in settings.state.model_fields_set, stack)
         with database.snapshot() as snapshot:
             since = start_of_window(options.since, snapshot.now)
         wanted = Wanted(options.ids, since, options.dag_glob, options.run_id)
@@ -151,7 +153,8 @@ def _apply(
     is_json = options.form == "json"
     _say(render.plan_lines(found), err=is_json)
     if not found:
-        _write_json([]) if is_json else None
+        if is_json:
+            _write_json([])
         return False
     api = connect(found[0].plan.is_airflow_2)
     to_send = sum(bool(each.plan.steps and not each.plan.refused) for each in found)
@@ -159,7 +162,8 @@ def _apply(
         api.sign_in()
         if not (options.yes or _is_confirmed(to_send)):
             _say(["Nothing was sent."])
-            _write_json((each, None) for each in found) if is_json else None
+            if is_json:
+                _write_json((each, None) for each in found)
             return True
     mendings = [Mending(each, means(api)) for each in found]
 
@@ -200,8 +204,8 @@ def _connection(options: Options) -> Callable[[bool], AirflowApi]:
 
 def _open_store(directory: Path, is_chosen: bool, stack: contextlib.ExitStack) -> Store | None:
     """A misspelt directory must not bring acknowledged losses back into the plans."""
-    directory = directory.expanduser()
-    if (directory / FILE_NAME).exists():
+    # The default directory is of no concern to an account that may not look into it.
+    if (Path.exists if is_chosen else os.path.exists)(directory / FILE_NAME):
         store = Store(directory)
         stack.callback(store.file.close)
         return store

@@ -1,10 +1,12 @@
 """One damaged run, and what a fresh look at the database makes of it."""
 
+import time
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
 
+from ti_watchdog.errors import LockedError, OverLimitError, UnreachableError
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.detect.judge import judge
@@ -18,6 +20,7 @@ from ti_watchdog.vanished.report.recovery import plan_for
 from ti_watchdog.vanished.report.work import WorkState, work_of
 from ti_watchdog.vanished.terms import Work
 
+RETRY_PAUSES_SECONDS = (1, 5)
 NEVER = timedelta.max
 
 
@@ -86,7 +89,16 @@ def changes_in(case: Case, reported: Reported) -> Changes:
 
 
 def read_case(database: MetadataDatabase, reader: CaseReader, run: RunRef) -> Case | None:
-    """None if the run has been deleted."""
+    """None if the run has been deleted. One hiccup of the database must not end a long command."""
+    for pause in RETRY_PAUSES_SECONDS:
+        try:
+            return _read_case(database, reader, run)
+        except (LockedError, OverLimitError, UnreachableError):
+            time.sleep(pause)
+    return _read_case(database, reader, run)
+
+
+def _read_case(database: MetadataDatabase, reader: CaseReader, run: RunRef) -> Case | None:
     with database.snapshot() as snapshot:
         found = read_runs(snapshot, [run.id])
         return reader.read_case(snapshot, found[0]) if found and found[0].ref == run else None

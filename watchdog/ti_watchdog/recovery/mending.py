@@ -106,7 +106,7 @@ class Mending:
             result = Result.FAILED
             more = (
                 f'The run is half mended. The last step sent was: "{self._last_sent.text}" '
-                f"To finish, run the same command again. "
+                "To finish, run the same command again. "
                 f"For this run alone, add your other options to: {again}"
             )
         else:

@@ -29,7 +29,7 @@ class Notes:
     """One file for each run, so that two commands at once do not overwrite each other."""
 
     def __init__(self, state_dir: Path) -> None:
-        self._folder = state_dir.expanduser() / FOLDER
+        self._folder = state_dir / FOLDER
         self._locks: IO[bytes] | None = None
 
     def __iter__(self) -> Iterator[Note]:

@@ -30,6 +30,8 @@ def totals(losses: LossAudit, orphans: OrphanAudit, all_unjudged: bool) -> Itera
             for key, count in sorted(losses.lost.items())
         ]
         yield from aligned([("DAG", "OUTCOME", "CONFIDENCE", "RUNS", "LOST ROWS"), *rows])
+        if losses.confirmed > losses.records_only:
+            yield "`ti-watchdog recover` shows how to bring the lost work back."
         yield ""
     if orphans.found:
         rows = [(*key, f"{count:,}") for key, count in sorted(orphans.found.items())]
