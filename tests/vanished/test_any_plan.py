@@ -100,6 +100,8 @@ def test_a_plan_announces_all_that_it_clears_and_leaves_no_run_at_rest(release):
         assert all(is_covered(key, plan.reruns) for key in had_run), seed
         assert {key for key in to_redo if case.rows[key].state != "none"} <= cleared, seed
         last = plan.steps[-1]
+        if isinstance(last, Clear) and MarkRun("success") not in plan.steps:
+            assert any(is_covered(key, last.targets) for key in case.rows), seed
         starts = last == MarkRun("queued") or (isinstance(last, Clear) and last.requeues)
         assert starts or (case.run.is_active and MarkRun("failed") not in plan.steps), seed
-    assert with_steps > 200
+    assert with_steps > 150

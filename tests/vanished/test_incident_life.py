@@ -178,7 +178,7 @@ def test_a_quiet_incident_is_not_written_again(stage):
     assert watch.only() == before
 
 
-@pytest.mark.parametrize("release", ["2.11.2", "3.1.7", "3.3.1", "3.4.1"])
+@pytest.mark.parametrize("release", ["2.11.2", "3.0.6", "3.3.1", "3.4.1"])
 def test_recovery_commands_pass_any_name_as_text(stage, release, tmp_path):
     airflow, watch = stage(release=release)
     name = 'it\'s $(touch hacked) `touch hacked`; "a/b"\n%s :x \x1e\x1f \\'

@@ -1,5 +1,6 @@
 """Which steps a run's plan has. `make e2e` shows that Airflow answers them so."""
 
+import functools
 import json
 import subprocess
 
@@ -12,6 +13,12 @@ SETUP, TEARDOWN = {"is_setup": True}, {"is_teardown": True}
 LIMITED = {"max_active_tis_per_dag": 1}
 LATEST, STAGED, FAILED_ONLY = "on the latest version", "without a start", "what has failed"
 RELEASES = ["2.7.3", "2.11.2", "3.0.6", "3.1.7", "3.2.0", "3.3.1", "3.4.1"]
+
+
+@pytest.fixture
+def stage(stage):
+    """The planner sends no SQL, so the server makes no difference here."""
+    return functools.partial(stage, flavor="sqlite")
 
 
 @pytest.fixture(autouse=True)
@@ -418,7 +425,7 @@ def test_the_curl_lines_make_the_requests_of_the_plan(stage, release, tmp_path):
 
 @pytest.mark.slow
 def test_the_commands_for_a_chain_of_5000_tasks_fit_in_an_argument(stage, tmp_path):
-    airflow, watch = stage(flavor="sqlite")
+    airflow, watch = stage()
     names = [f"load_one_partition_of_the_table_{number:04}" for number in range(5000)]
     run = start(airflow, " ".join(["job", *names]), mapped=["job"])
     run.cascade("job", 1)
@@ -432,3 +439,26 @@ def test_the_commands_for_a_chain_of_5000_tasks_fit_in_an_argument(stage, tmp_pa
         *names,
     ]
     assert [body["reset_dag_runs"] for body in bodies] == [False] * (len(bodies) - 1) + [True]
+
+
+@pytest.mark.parametrize("release", ["3.3.1", "3.4.1"])
+def test_in_a_large_dag_only_one_row_is_cleared_on_the_latest_version(stage, release):
+    """For each such row Airflow reads the whole DAG anew, which takes minutes."""
+    airflow, _ = stage(release=release)
+    names = [f"t{number:03}" for number in range(200)]
+    start(airflow, " ".join(["victim", *names]), t000={"depends_on_past": True}).cascade("victim")
+    if release > "3.4":
+        airflow.sql("UPDATE task_instance SET state = 'success'")
+
+    rest, top = f"clear {' '.join(names[1:])}", f"clear t000 {LATEST}"
+    stranded = ["mark_run failed", f"{rest} victim {STAGED}", top]
+    assert steps_of(plan_of(airflow)) == ([top, rest] if release > "3.4" else stranded)
+
+
+def test_airflow_3_0_gives_no_command_that_would_repeat_work_before_the_dag_has_changed(stage):
+    airflow, _ = stage(release="3.0.6")
+    lose_and_finish(start(airflow, "victim last", "job last", mapped=["job"]), "victim")
+
+    plan = plan_of(airflow)
+    assert plan["steps"] == []
+    assert "Publish a changed DAG" in plan["refused"]

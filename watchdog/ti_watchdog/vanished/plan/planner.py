@@ -28,8 +28,8 @@ from ti_watchdog.vanished.plan.steps import (
 
 NEEDS_A_CHANGE = (
     "Airflow 3.0 creates a missing task's row only when the DAG has a new version. "
-    "Publish a changed DAG, wait until Airflow shows the new version, and run this again. "
-    "A new description is change enough."
+    "Publish a changed DAG, wait until Airflow shows the new version, and then use "
+    "`ti-watchdog recover`. A new description is change enough."
 )
 
 
@@ -85,6 +85,9 @@ class _Planner:
         first_runs = (self._cleared | chosen.below) - reruns
         unasked = self._unasked_rows()
         repeated = {key for key in (*unasked, *plan.lost) if case.had_succeeded(key)}
+        if self._way is Way.AFTER_A_CHANGE and reruns:
+            # Taken before the change, the steps would run those again and restore nothing.
+            raise CannotPlanError(NEEDS_A_CHANGE)
         plan = replace(
             plan,
             steps=steps,
@@ -131,7 +134,8 @@ class _Planner:
             raise CannotPlanError(
                 f"The run cannot end, and marking it failed would not end it: the teardown "
                 f"{named(stuck)} waits and has a limit on its concurrency or depends on its past. "
-                "Tear the resource down by hand, mark that task skipped, and run this again."
+                "Tear the resource down by hand, mark that task skipped, "
+                "and then use `ti-watchdog recover`."
             )
         yield MarkRun("failed")
         if teardowns:
@@ -164,7 +168,7 @@ class _Planner:
             yield from self._start_again(early, way, is_active)
         if late:
             yield AwaitRows(tuple(sorted(awaited)))
-            yield from clears.steps(late)
+            yield from clears.steps(late, is_active=True)
             self._cleared |= late
 
     def _start_again(self, rows: Set[Key], way: Way, is_active: bool) -> Iterator[Step]:
@@ -173,26 +177,17 @@ class _Planner:
         # Someone else may restore them first, and our mark would then skip them.
         marks = self._chosen.marks_failed or way is Way.BY_MARKING_THE_RUN
         also = self._created if marks and way is not Way.NOT_NEEDED else ()
+        on_latest = way is Way.ON_LATEST_VERSION
         steps: list[Step] = [
-            replace(
-                step,
-                on_latest_version=way is Way.ON_LATEST_VERSION,
-                nothing_runs=not is_active,
-            )
-            if isinstance(step, Clear)
-            else step
-            for step in self._clears.steps(rows, also, children_first=not is_active)
+            *self._clears.steps(rows, is_active=is_active, on_latest=on_latest, also=also)
         ]
         clears = [place for place, step in enumerate(steps) if isinstance(step, Clear)]
-        if not is_active:
-            for place, step in enumerate(steps):
-                if isinstance(step, Clear) and place != clears[-1]:
-                    steps[place] = replace(step, requeues=False)
         if restore := self._restoring_step(way, rows if not is_active else frozenset()):
             is_first = way is Way.BY_MARKING_THE_RUN or (is_active and not self._chosen.scopes)
             before_last_clear = clears[-2] + 1 if len(clears) > 1 else 0
             steps.insert(0 if is_first else len(steps) if is_active else before_last_clear, restore)
-        if not clears and not self._damage.is_stranded:
+        # A stranded run goes on by itself, unless it has been ended while a person was needed.
+        if not clears and (way is Way.AFTER_A_CHANGE or not self._damage.is_stranded):
             steps.append(MarkRun("queued"))
         return iter(steps)
 

@@ -102,7 +102,7 @@ class Clear:
         latest = " on the DAG's latest version, which creates the missing rows"
         return (
             f"Clear {named(self.targets)}"
-            + (latest if self.on_latest_version and self.requeues else "")
+            + (latest if self.on_latest_version else "")
             + ("." if self.requeues else ", but leave the run as it is for now.")
         )
 
