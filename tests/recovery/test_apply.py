@@ -56,7 +56,8 @@ def test_without_apply_nothing_is_sent_or_stored(site):
     assert result.stdout.splitlines()[:4] == [
         "mapped, run one\\x1b[2J",
         "  Lost        victim[1]",
-        "  Step 1      Clear last, victim[0].",
+        "  Step 1      Clear last, victim[0]. "
+        "Clearing one index makes the scheduler create those that are missing.",
         "  Runs again  last, victim[0]",
     ]
     assert site.api.requests == []

@@ -19,8 +19,8 @@ CURL = 'curl --fail-with-body -sS -X {method} "$AIRFLOW_URL"{path} -H "{authoriz
 # Only with a body: Airflow 2 refuses an empty request that claims to be JSON.
 CURL_BODY = " -H 'Content-Type: application/json' -d {body}"
 BY_COMMAND = (
-    "`ti-watchdog recover --apply` takes these steps for you, from a fresh look at the run, "
-    "and checks each of them."
+    "The command `ti-watchdog recover --apply` takes these steps for you, "
+    "from a fresh look at the run, and checks each of them."
 )
 BY_HAND_3 = (
     "To take them by hand, set AIRFLOW_URL to the API server's address "

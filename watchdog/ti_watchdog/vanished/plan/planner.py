@@ -178,8 +178,14 @@ class _Planner:
         marks = self._chosen.marks_failed or way is Way.BY_MARKING_THE_RUN
         also = self._created if marks and way is not Way.NOT_NEEDED else ()
         on_latest = way is Way.ON_LATEST_VERSION
+        with_gap = {key.task_id for key in self._chosen.gaps}
         steps: list[Step] = [
-            *self._clears.steps(rows, is_active=is_active, on_latest=on_latest, also=also)
+            replace(step, creates_indexes=any(key.task_id in with_gap for key in step.targets))
+            if isinstance(step, Clear)
+            else step
+            for step in self._clears.steps(
+                rows, is_active=is_active, on_latest=on_latest, also=also
+            )
         ]
         clears = [place for place, step in enumerate(steps) if isinstance(step, Clear)]
         if restore := self._restoring_step(way, rows if not is_active else frozenset()):

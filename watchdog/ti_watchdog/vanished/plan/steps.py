@@ -9,6 +9,7 @@ from ti_watchdog.vanished.model import Key, RunRef
 from ti_watchdog.words import listed
 
 MOST_NAMED_IN_A_STEP = 8
+WHY_A_SIBLING = "Clearing one index makes the scheduler create those that are missing."
 
 
 def named(keys: Collection[Key | str]) -> str:
@@ -96,6 +97,7 @@ class Clear:
     on_latest_version: bool = False
     nothing_runs: bool = False
     """The run has ended. If a task is running all the same, someone else was quicker."""
+    creates_indexes: bool = False
 
     @property
     def text(self) -> str:
@@ -104,6 +106,7 @@ class Clear:
             f"Clear {named(self.targets)}"
             + (latest if self.on_latest_version else "")
             + ("." if self.requeues else ", but leave the run as it is for now.")
+            + (f" {WHY_A_SIBLING}" if self.creates_indexes else "")
         )
 
 
