@@ -104,6 +104,10 @@ class StandIn(HTTPServer):
             for task, index in keys
         ]
 
+    def finish(self, run, state):
+        self._started.discard(run.id)
+        run.finish(state)
+
     def _accepts(self, authorization):
         basic = "Basic " + base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
         is_basic = self.airflow.is_2 and self.has_basic_auth and authorization == basic
@@ -170,8 +174,8 @@ class StandIn(HTTPServer):
                 run.set(task, "running", index)
                 run.set(task, "failed" if task in self.failing else "success", index)
                 return
-        self._started.discard(run.id)
-        run.finish("success" if {r.state for r in run.rows.values()} <= {"success"} else "failed")
+        is_green = {row.state for row in run.rows.values()} <= {"success"}
+        self.finish(run, "success" if is_green else "failed")
 
 
 class _Handler(BaseHTTPRequestHandler):

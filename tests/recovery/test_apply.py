@@ -136,7 +136,7 @@ def test_a_run_that_has_changed_since_it_was_shown_is_refused(site):
 @pytest.mark.parametrize("dag_id", ["chain", "mapped", "grouped"])
 def test_someone_who_is_quicker_leaves_us_nothing_to_repeat(site, dag_id):
     run = site.damage(dag_id)
-    last = site.plans()[0]["steps"][-1]["request"]["body"]
+    *_, last = (s["request"]["body"] for s in site.plans()[0]["steps"] if s["action"] == "clear")
 
     def get_in_after_our_dry_run(method, path, body):
         is_ready = dag_id != "grouped" or ("group.first", 1) in run.rows
@@ -162,6 +162,25 @@ def test_two_commands_with_one_state_directory_take_turns_at_each_run(site_on):
 
     assert [process.wait() for process in both] == [0, 0]
     assert len(site.api.writes) == len(set(map(str, site.api.writes))) == 4 * 3
+
+
+@pytest.mark.slow
+def test_a_run_that_ends_just_as_it_is_cleared_is_queued_again(site):
+    """The scheduler had read the rows before the clear, and commits the run's end after it."""
+    run = site.damage("mapped")
+    site.api.is_scheduling = False
+
+    def end_the_run_after_the_clear(*_):
+        if site.api.writes and not site.api.is_scheduling:
+            run.expand("victim", 3)
+            run.succeed("victim")
+            site.api.finish(run, "success")
+            site.api.is_scheduling = True
+
+    site.api.intercept = end_the_run_after_the_clear
+
+    assert results(site.apply()) == {"run": "recovered"}
+    assert (site.api.writes[1:], site.api.work) == ([("run", "queued")], [("run", "last", -1)])
 
 
 def test_work_that_fails_is_not_recovered_and_gets_a_plan_of_its_own(site):

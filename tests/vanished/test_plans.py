@@ -262,7 +262,7 @@ def test_a_mapped_groups_children_are_cleared_once_the_index_is_back(stage, rele
     lose_and_finish(start_group(airflow), ("group.first", 1))
 
     second = "group.second" if release < "3" else "group.second[1]"
-    steps = [*first, "await_rows", *(f"clear {tasks}" for tasks in then)]
+    steps = [*first, "await_rows", *(f"clear {tasks}" for tasks in then), "mark_run queued"]
     assert brief_plan(airflow) == (steps, ["group.first[0]", second, "publish"])
 
 

@@ -76,14 +76,12 @@ class Mending:
         self._deadline = time.monotonic() + self._means.wait.total_seconds()
         try:
             self._require_something_to_do()
-            # With no steps shown nobody has said yes to any, whatever the run needs by now.
-            if self.found.plan.steps:
-                while not self._means.notes.claim(self._damaged.run):
-                    yield
-                yield from self._take_the_steps()
-                self._means.notes.release(self._damaged.run)
-            self._is_only_watching = True
-            yield from self._watch()
+            look = yield from self._act_and_watch()
+            # A run that ends while a clear is under way keeps the cleared rows waiting.
+            if self.found.plan.steps and look.plan.steps == (MarkRun("queued"),) and not look.lost:
+                look = yield from self._act_and_watch()
+            is_unseen = self._is_outdated(look)
+            self.ending = Ending(Result.RUNNING) if is_unseen else ending_of(look, self.found, True)
         except _EndedError as ended:
             self.ending = ended.ending
         except StepError as error:
@@ -119,6 +117,22 @@ class Mending:
             raise _EndedError(Ending(Result.REFUSED, found.plan.refused))
         if found.is_settled:
             raise _EndedError(Ending(Result.RECOVERED if found.is_noted else Result.NOTHING_TO_DO))
+
+    def _act_and_watch(self) -> Generator[None, None, Look]:
+        # With no steps shown nobody has said yes to any, whatever the run needs by now.
+        if self.found.plan.steps:
+            self._is_only_watching = False
+            while not self._means.notes.claim(self._damaged.run):
+                yield
+            yield from self._take_the_steps()
+            self._means.notes.release(self._damaged.run)
+        self._is_only_watching = True
+
+        def is_decided(look: Look) -> bool:
+            return not self._is_outdated(look) and ending_of(look, self.found, False) is not None
+
+        yield from self._until(is_decided, timedelta(0), at_least_to=self._deadline)
+        return self._look()
 
     def _take_the_steps(self) -> Waiting:
         for _ in range(MOST_PLANS):
@@ -235,15 +249,6 @@ class Mending:
         """It has taken place already, so only a replica keeps us waiting."""
         if not (yield from self._until(lambda now: shows_effect(step, before, now), REPLICA_LAG)):
             raise StepError("the database does not show the effect of the last step")
-
-    def _watch(self) -> Waiting:
-        def is_decided(look: Look) -> bool:
-            return not self._is_outdated(look) and ending_of(look, self.found, False) is not None
-
-        yield from self._until(is_decided, timedelta(0), at_least_to=self._deadline)
-        look = self._look()
-        is_unseen = self._is_outdated(look)
-        self.ending = Ending(Result.RUNNING) if is_unseen else ending_of(look, self.found, True)
 
     def _until(
         self,

@@ -169,6 +169,8 @@ class _Planner:
         if late:
             yield AwaitRows(tuple(sorted(awaited)))
             yield from clears.steps(late, is_active=True)
+            # If the run ends while that clear is under way, Airflow does not start it again.
+            yield MarkRun("queued")
             self._cleared |= late
 
     def _start_again(self, rows: Set[Key], way: Way, is_active: bool) -> Iterator[Step]:
