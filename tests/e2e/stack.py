@@ -1,5 +1,6 @@
-"""A real Airflow's four components, driven through its API and its command line."""
+"""A real Airflow's components, driven through its API and its command line."""
 
+import base64
 import contextlib
 import json
 import secrets
@@ -17,41 +18,71 @@ from tests.support.servers import HOST, free_port
 
 DAGS = Path(__file__).with_name("dags")
 PATIENCE_SECONDS = 300
+USER = "operator"
+PASSWORD = "CANARY-api-password"
+BASIC_AUTH = "airflow.api.auth.backend.basic_auth,airflow.api.auth.backend.session"
 
-ROWS = "SELECT task_id, map_index, state FROM task_instance WHERE dag_id = :dag AND run_id = :run"
+ROWS = """
+SELECT task_id, {index} AS map_index, state, try_number, trigger_id FROM task_instance
+WHERE dag_id = :dag AND run_id = :run AND {is_live}
+"""
 RUN_STATE = "SELECT state FROM dag_run WHERE dag_id = :dag AND run_id = :run"
-PARSED_FILES = "SELECT DISTINCT relative_fileloc FROM dag JOIN serialized_dag USING (dag_id)"
+SUCCEED = """
+UPDATE dag_run SET state = 'success', end_date = NOW() WHERE dag_id = :dag AND run_id = :run
+"""
+PARSED_FILES = "SELECT DISTINCT dag.fileloc FROM dag JOIN serialized_dag USING (dag_id)"
+TRIGGERS = sa.table("trigger", sa.column("id"))
 
 
 class Stack:
-    """A context manager. A component that exits is started again, as deadlocks do end them."""
+    """A context manager. A component that exits is started again, as deadlocks do end them.
 
-    def __init__(self, release, home, database, dag_files, **settings):
+    A setting of None is left at Airflow's default.
+    """
+
+    def __init__(self, release, home, database, dag_files, base_path="", **settings):
+        self.release = release
+        self.is_airflow_2 = release.startswith("2.")
         self.home = home
         self.database = database
         self.restarts = Counter()
         self._port = free_port()
-        self.url = f"http://{HOST}:{self._port}"
+        self.url = f"http://{HOST}:{self._port}{base_path}"
+        self._api_url = f"{self.url}/api/{'v1' if self.is_airflow_2 else 'v2'}"
         self._dag_files = dag_files
         self._stopping = threading.Event()
         self._changing = threading.Lock()
-        self._airflow = airflow_release.configure(
-            release,
-            home,
-            database,
-            api__base_url=self.url,
-            api_auth__jwt_secret=secrets.token_hex(64),
-            core__dags_are_paused_at_creation=False,
-            core__execution_api_server_url=f"{self.url}/execution/",
-            core__min_serialized_dag_update_interval=0,
-            core__parallelism=4,
-            core__simple_auth_manager_all_admins=True,
-            dag_processor__parsing_processes=1,
-            dag_processor__refresh_interval=3,
-            scheduler__allowed_run_id_pattern=".+",
+        settings = {
+            "core__dags_are_paused_at_creation": False,
+            "core__min_serialized_dag_update_interval": 0,
+            "core__parallelism": 4,
+            "scheduler__allowed_run_id_pattern": ".+",
+            **(self._settings_of_2() if self.is_airflow_2 else self._settings_of_3()),
             **settings,
-        )
+        }
+        chosen = {name: value for name, value in settings.items() if value is not None}
+        self._airflow = airflow_release.configure(release, home, database, **chosen)
         self._airflow.env["PYTHONPATH"] = str(home / "dags")
+
+    def _settings_of_2(self):
+        return {
+            "api__auth_backends": BASIC_AUTH,
+            "core__executor": "LocalExecutor",
+            "scheduler__parsing_processes": 1,
+            "webserver__base_url": self.url,
+            "webserver__worker_refresh_batch_size": 0,
+        }
+
+    def _settings_of_3(self):
+        return {
+            "api__base_url": self.url,
+            "api_auth__jwt_secret": secrets.token_hex(64),
+            "core__execution_api_server_url": f"{self.url}/execution/",
+            "core__simple_auth_manager_passwords_file": self.home / "passwords.json",
+            "core__simple_auth_manager_users": f"{USER}:admin",
+            "dag_processor__parsing_processes": 1,
+            "dag_processor__refresh_interval": 3,
+        }
 
     def __enter__(self):
         for folder in ("dags", "knobs"):
@@ -60,28 +91,48 @@ class Stack:
         for name in ("steps.py", *self._dag_files):
             shutil.copy(DAGS / name, self.home / "dags")
         self.cli("db", "migrate")
+        self._add_user()
         with contextlib.ExitStack() as stack:
             self._components = {
                 arguments[0]: stack.enter_context(self._start(*arguments))
-                for arguments in (
-                    ("api-server", "--host", HOST, "--port", self._port, "--workers", 1),
-                    ("dag-processor",),
-                    ("scheduler", "--skip-serve-logs"),
-                    ("triggerer", "--skip-serve-logs"),
-                )
+                for arguments in self._command_lines()
             }
             supervisor = threading.Thread(target=self._supervise)
             supervisor.start()
             stack.callback(supervisor.join)
             stack.callback(self._stopping.set)
             self._wait_for_api()
-            self.token = json.loads(request(f"{self.url}/auth/token")[1])["access_token"]
+            self.token = self._sign_in()
             self.wait(lambda: len(self.query(PARSED_FILES)) == len(self._dag_files), "the DAGs")
             self._cleanup = stack.pop_all()
         return self
 
     def __exit__(self, *_):
         self._cleanup.close()
+
+    def _add_user(self):
+        if self.is_airflow_2:
+            names = ("--firstname=On", "--lastname=Call", "--email=operator@example.com")
+            self.cli("users", "create", "--role=Admin", "-u", USER, "-p", PASSWORD, *names)
+        else:
+            (self.home / "passwords.json").write_text(json.dumps({USER: PASSWORD}))
+
+    def _sign_in(self):
+        """What follows the scheme in an `Authorization` header."""
+        if self.is_airflow_2:
+            return base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
+        login = {"username": USER, "password": PASSWORD}
+        return json.loads(request(f"{self.url}/auth/token", "POST", login)[1])["access_token"]
+
+    def _command_lines(self):
+        listen = (HOST, "--port", self._port, "--workers", 1)
+        if self.is_airflow_2:
+            yield ("webserver", "--hostname", *listen)
+        else:
+            yield ("api-server", "--host", *listen)
+            yield ("dag-processor",)
+        yield ("scheduler", "--skip-serve-logs")
+        yield ("triggerer", "--skip-serve-logs")
 
     def _start(self, component, *options):
         command = self._airflow.command("airflow", component, *options)
@@ -107,13 +158,15 @@ class Stack:
         self._wait_for_api()
 
     def _wait_for_api(self):
-        self.wait(lambda: request(f"{self.url}/auth/token")[0] in (200, 201), "the API")
+        self.wait(lambda: request(f"{self._api_url}/version")[0] == 200, "the API")
 
     def cli(self, *arguments):
         return self._airflow.run("airflow", *arguments)
 
     def api(self, method, path, **body):
-        status, text = request(f"{self.url}/api/v2/{path}", method, body or None, self.token)
+        scheme = "Basic" if self.is_airflow_2 else "Bearer"
+        url = f"{self._api_url}/{path}"
+        status, text = request(url, method, body or None, self.token, scheme=scheme)
         assert status in (200, 201, 204), f"{method} {path}: {status} {text}"
         return json.loads(text or "null")
 
@@ -136,10 +189,11 @@ class Stack:
 
     def trigger(self, dag_id, run_id, logical_date=None, hold=()):
         """A new run, in which each `(task_id, map_index)` of `hold` defers and stays so."""
-        held = [[dag_id, run_id, *key] for key in hold]
-        self.set_knob("held", (self.knob("held") or []) + held)
-        self.api("POST", f"dags/{dag_id}/dagRuns", dag_run_id=run_id, logical_date=logical_date)
-        return Run(self, dag_id, run_id)
+        run = Run(self, dag_id, run_id)
+        run.hold(hold)
+        date = {} if self.is_airflow_2 and not logical_date else {"logical_date": logical_date}
+        self.api("POST", f"dags/{dag_id}/dagRuns", dag_run_id=run_id, **date)
+        return run
 
 
 class Run:
@@ -155,8 +209,15 @@ class Run:
 
     def rows(self):
         """`{(task_id, map_index): state}`"""
-        found = self._stack.query(ROWS, dag=self.dag_id, run=self.run_id)
-        return {(row.task_id, row.map_index): row.state for row in found}
+        return {(row.task_id, row.map_index): row.state for row in self.records()}
+
+    def records(self):
+        # 3.4 names the index otherwise, and keeps earlier tries in the same table.
+        if self._stack.release.startswith("3.4"):
+            sql = ROWS.format(index="region_index", is_live="working_set")
+        else:
+            sql = ROWS.format(index="map_index", is_live="TRUE")
+        return self._stack.query(sql, dag=self.dag_id, run=self.run_id)
 
     def journal(self):
         """Each `(task_id, map_index)` that did its work, in order."""
@@ -177,6 +238,19 @@ class Run:
             lambda: self.rows().get((task_id, map_index)) == state, f"{task_id} to be {state}"
         )
         return self
+
+    def lose(self, key, and_succeed=False):
+        """Do what the trigger clean-up does in the race. The foreign key takes the row too."""
+        [row] = [row for row in self.records() if (row.task_id, row.map_index) == key]
+        with self._stack.database.engine.begin() as connection:
+            if and_succeed:
+                connection.execute(sa.text(SUCCEED), {"dag": self.dag_id, "run": self.run_id})
+            deleted = connection.execute(TRIGGERS.delete().where(TRIGGERS.c.id == row.trigger_id))
+        assert deleted.rowcount == 1
+
+    def hold(self, keys):
+        held = [[self.dag_id, self.run_id, *key] for key in keys]
+        self._stack.set_knob("held", (self._stack.knob("held") or []) + held)
 
     def let_go(self):
         """From now on this run's tasks do not defer."""

@@ -1,133 +1,179 @@
-"""Each incident's own commands bring the work back, and re-run only what they say."""
+"""On each release, a recovery brings the lost work back and re-runs only what it announced.
 
+A release's tests share one Airflow. Each fixture damages its runs side by side and recovers them,
+and the tests then judge one run each.
+"""
+
+import contextlib
 import threading
-import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
-DAG_FILES = ["recovery.py"]
-POLL_INTERVAL = "1s"
-# A task that is cleared or restored sooner is failed by the late report on its previous try.
-EXECUTOR_LAG_SECONDS = 7
-NO_FAILED_TASK = "failed_without_failed_task"
-DOWNSTREAM = [("child", -1), ("merge", -1), ("last", -1)]
+from tests.e2e.damage import BUSY, NO_FAILED_TASK, SHAPES, damage, key_named
+from tests.e2e.recover import Recover, recover
+from tests.e2e.sites import SITES
+from tests.e2e.watcher import Watcher
 
-# What the trigger clean-up does in the race. The foreign key takes the task instance with it.
-DELETE_TRIGGER = """
-DELETE `trigger` FROM `trigger` JOIN task_instance ON trigger_id = `trigger`.id
-WHERE dag_id = :dag AND run_id = :run AND task_id = :task
-"""
-
-
-def lose(airflow, dag_id, run_id, indexes=(-1,), also_hold=(), also_lose=None):
-    run = airflow.trigger(dag_id, run_id, hold=[*(("victim", n) for n in indexes), *also_hold])
-    airflow.wait(
-        lambda: (
-            list(run.rows().values()).count("deferred") == len(indexes) + len(also_hold)
-            and not {"scheduled", "queued", "running"} & set(run.rows().values())
-        ),
-        "only deferred tasks to be left",
-    )
-    assert airflow.query(DELETE_TRIGGER, dag=dag_id, run=run_id, task="victim") == len(indexes)
-    if also_lose:
-        assert airflow.query(DELETE_TRIGGER, dag=dag_id, run=run_id, task=also_lose) == 1
-    run.let_go()
-    return run
+POLL_INTERVAL = "500ms"
+HOSTILE = 'it\'s "a" $(echo b) `echo c` 100% #1; ü?'
+PASTED = {
+    **{name: (shape, f"pasted_{name}") for name, shape in SHAPES.items()},
+    "hostile_stranded": (SHAPES["stranded"], HOSTILE),
+    "hostile_index": (SHAPES["middle_index"], HOSTILE),
+    "still_at_work": (BUSY, "pasted_busy"),
+    "marked_failed": (SHAPES["stranded"], "pasted_marked"),
+}
+CONTESTED = ("leaf", "inner", "stranded", "middle_index", "mapped_group", "index_torn_down")
+IMPACT = {
+    "leaf": ([], []),
+    "inner": ([], ["child", "last"]),
+    "stranded": ([], ["child", "last"]),
+    "middle_index": (["last"], []),
+    "two_indexes": (["last"], []),
+}
 
 
-def assert_recovers(watchdog, run, incident, indexes=(-1,)):
-    before = run.work_done()
-    time.sleep(EXECUTOR_LAG_SECONDS)
-
-    watchdog.follow_recovery(incident)
-
-    assert run.ended() == "success"
-    assert set(run.rows().values()) == {"success"}
-    since = run.work_done() - before
-    for index in indexes:
-        assert since["victim", index] == 1
-        afterwards = run.journal()[run.journal().index(("victim", index)) :]
-        assert run.rows().keys() & {("child", index), *DOWNSTREAM} <= set(afterwards)
-        watchdog.loss((run.dag_id, run.run_id, "victim", index), resolution="row_back")
-    ran_twice = {task if n == -1 else f"{task}[{n}]" for task, n in since.keys() & before.keys()}
-    announced = set(incident["evidence"]["recovery"]["reruns"])
-    # A task that is named without an index stands for all its indexes.
-    assert {key if key in announced else key.partition("[")[0] for key in ran_twice} == announced
+@pytest.fixture(scope="module", params=SITES)
+def airflow(request, tmp_path_factory):
+    home = tmp_path_factory.mktemp(f"airflow-{request.param}-")
+    with SITES[request.param].start(home, ["recovery.py"]) as stack:
+        yield stack
 
 
-@pytest.mark.parametrize(
-    ("dag_id", "indexes", "outcome", "ran_without", "stranded"),
-    [
-        ("leaf", [-1], "silent_success", [], []),
-        ("inner", [-1], NO_FAILED_TASK, [], ["child", "last"]),
-        ("stranded", [-1], "stranded", [], ["child", "last"]),
-        ("mapped", [1], "silent_success", ["last", "merge"], []),
-        ("mapped", [2], "silent_success", ["last", "merge"], []),
-        ("mapped", [0, 2], "silent_success", ["last", "merge"], []),
-    ],
-    ids=["leaf", "inner", "stranded", "middle index", "last index", "two indexes"],
-)
-def test_recovery(request, airflow, watchdog, dag_id, indexes, outcome, ran_without, stranded):
-    run = lose(airflow, dag_id, request.node.callspec.id.replace(" ", "_"), indexes)
-
-    key = (dag_id, run.run_id, "victim", indexes[0])
-    incident = watchdog.loss(key, outcome=outcome, confidence="confirmed", cause="trigger_cascade")
-
-    impact = incident["evidence"]["impact"]
-    assert sorted(impact["ran_without_upstream"]) == ran_without
-    assert sorted(impact["stranded"]) == stranded
-    assert_recovers(watchdog, run, incident, indexes)
+def incident_of(watchdog, damaged, **fields):
+    return watchdog.loss(damaged.keys[0], **{"outcome": damaged.shape.outcome, **fields})
 
 
-def test_the_steps_wait_for_a_run_that_is_still_at_work(airflow, watchdog):
-    run = lose(airflow, "busy", "busy", also_hold=[("slow", -1)])
-    incident = watchdog.loss(("busy", "busy", "victim", -1), outcome="run_active")
-    threading.Timer(EXECUTOR_LAG_SECONDS + 5, run.clear, ["slow"]).start()
-
-    assert_recovers(watchdog, run, incident)
-
-
-def test_a_stranded_run_that_someone_has_marked_failed(airflow, watchdog):
-    """That skips the waiting tasks, and a recovery that left them so would end green."""
-    run = lose(airflow, "stranded", "marked")
-    run.mark("failed")
-
-    incident = watchdog.loss(("stranded", "marked", "victim", -1), outcome=NO_FAILED_TASK)
-
-    assert_recovers(watchdog, run, incident)
+@pytest.fixture(scope="module")
+def by_command(airflow, watchdog):
+    """The first damage on this Airflow, so the command needs no filter."""
+    runs = damage(airflow, [watchdog], {name: (shape, name) for name, shape in SHAPES.items()})
+    incidents = {name: incident_of(watchdog, each) for name, each in runs.items()}
+    shown = recover(airflow, watchdog, apply=False)
+    for each in runs.values():
+        each.assert_untouched()
+    applied = recover(airflow, watchdog)
+    return SimpleNamespace(runs=runs, incidents=incidents, shown=shown, applied=applied)
 
 
-def test_an_index_of_a_mapped_group(airflow, watchdog):
-    run = lose(airflow, "grouped", "grouped", indexes=[1])
+@pytest.mark.parametrize("name", SHAPES)
+def test_one_command_recovers_every_run(by_command, name):
+    damaged = by_command.runs[name]
+    shown, applied = by_command.shown.plan_of(damaged), by_command.applied.plan_of(damaged)
 
-    def is_at_rest():
-        incident = watchdog.loss(("grouped", "grouped", "victim", 1))
-        return incident["outcome"] != "run_active" and incident
-
-    assert_recovers(watchdog, run, airflow.wait(is_at_rest, "an outcome"), [1])
-
-
-def test_one_incidents_steps_mend_every_hole_of_its_run(airflow, watchdog):
-    """Airflow restores both rows at once, so what ran past either must run again."""
-    run = lose(airflow, "two_holes", "two_holes", also_hold=[("other", -1)], also_lose="other")
-
-    incident = watchdog.loss(("two_holes", "two_holes", "other", -1), outcome="silent_success")
-
-    assert_recovers(watchdog, run, incident)
-
-
-def test_airflow_itself_restores_a_runs_only_row(airflow, watchdog):
-    """No row names the latest DAG version, so the scheduler takes the DAG for changed."""
-    run = lose(airflow, "only_task", "only_task")
-
-    watchdog.loss(("only_task", "only_task", "victim", -1), outcome="recreated", status="resolved")
-
-    assert list(run.rows()) == [("victim", -1)]
+    assert shown["result"] is None
+    assert by_command.incidents[name]["id"] in shown["incident_ids"]
+    assert applied["reruns"] == shown["reruns"]
+    if damaged.is_beyond_the_api:
+        assert shown["refused"]
+        assert (applied["result"], applied["refused"]) == ("refused", shown["refused"])
+        damaged.assert_untouched()
+    else:
+        assert (applied["result"], applied["refused"]) == ("recovered", None), applied
+        assert sorted(map(key_named, shown["lost"])) == sorted(damaged.lost)
+        damaged.assert_recovered(shown["reruns"])
 
 
-def test_a_run_id_is_never_run_as_a_command(airflow, watchdog):
-    run = lose(airflow, "stranded", 'it\'s "a" $(echo b) `echo c` 100% #1; ü?')
+def test_the_exit_code_says_whether_a_run_is_left(by_command):
+    is_any_left = any(each.is_beyond_the_api for each in by_command.runs.values())
 
-    incident = watchdog.loss(("stranded", run.run_id, "victim", -1), outcome="stranded")
+    assert len(by_command.shown.plans) == len(SHAPES)
+    assert by_command.shown.exit_code == 1
+    assert by_command.applied.exit_code == int(is_any_left), by_command.applied.stderr
 
-    assert_recovers(watchdog, run, incident)
+
+def test_a_second_command_repeats_nothing(airflow, watchdog, by_command):
+    before = [each.snapshot() for each in by_command.runs.values()]
+
+    again = recover(airflow, watchdog)
+
+    assert [each.snapshot() for each in by_command.runs.values()] == before
+    assert set(again.results().values()) <= {"nothing_to_do", "refused"}
+    assert again.exit_code == by_command.applied.exit_code
+
+
+def test_the_incidents_had_named_the_impact(by_command):
+    for name, expected in IMPACT.items():
+        impact = by_command.incidents[name]["evidence"]["impact"]
+        assert (sorted(impact["ran_without_upstream"]), sorted(impact["stranded"])) == expected
+
+
+def test_the_incidents_resolve(watchdog, by_command):
+    watchdog.catch_up()
+
+    for each in by_command.runs.values():
+        fields = {"status": "open"} if each.is_beyond_the_api else {"resolution": "row_back"}
+        for key in each.keys:
+            watchdog.loss(key, **fields)
+
+
+def test_the_incidents_say_that_the_work_is_done(airflow, watchdog, by_command):
+    keys = [k for each in by_command.runs.values() if not each.is_beyond_the_api for k in each.keys]
+
+    def unsettled():
+        work = {key: watchdog.loss(key)["evidence"].get("work") for key in keys}
+        return {key: value for key, value in work.items() if value != "done"}
+
+    with contextlib.suppress(AssertionError):
+        airflow.wait(lambda: not unsettled(), "the work to be done", seconds=20)
+    assert unsettled() == {}
+
+
+@pytest.fixture(scope="module")
+def by_two_people(airflow, watchdog):
+    with contextlib.closing(Watcher(airflow, POLL_INTERVAL, name="colleague")) as colleague:
+        watchdogs = [watchdog, colleague]
+        runs = damage(airflow, watchdogs, {name: (SHAPES[name], "contested") for name in CONTESTED})
+        for each in runs.values():
+            incident_of(watchdog, each)
+            incident_of(colleague, each)
+        shown = recover(airflow, watchdog, "--run", "contested", apply=False)
+        started = [Recover(airflow, each, "--run", "contested") for each in watchdogs]
+        return SimpleNamespace(runs=runs, shown=shown, both=[each.finish() for each in started])
+
+
+@pytest.mark.parametrize("name", CONTESTED)
+def test_two_commands_at_once_repeat_no_work(by_two_people, name):
+    damaged = by_two_people.runs[name]
+
+    assert 2 not in [each.exit_code for each in by_two_people.both]
+    if damaged.is_beyond_the_api:
+        damaged.assert_untouched()
+    else:
+        assert "recovered" in [each.plan_of(damaged)["result"] for each in by_two_people.both]
+        damaged.assert_recovered(by_two_people.shown.plan_of(damaged)["reruns"])
+
+
+@pytest.fixture(scope="module")
+def by_pasting(airflow, watchdog):
+    runs = damage(airflow, [watchdog], PASTED)
+    # That skips the waiting tasks, and a recovery that left them so would end green.
+    runs["marked_failed"].run.mark("failed")
+    runs["marked_failed"].remember()
+    outcomes = {"marked_failed": {"outcome": NO_FAILED_TASK}}
+    incidents = {
+        name: incident_of(watchdog, each, **outcomes.get(name, {})) for name, each in runs.items()
+    }
+    if not runs["still_at_work"].is_beyond_the_api:
+        threading.Timer(5, runs["still_at_work"].run.clear, ["slow"]).start()
+    with ThreadPoolExecutor(len(runs)) as pool:
+        shells = {name: pool.submit(watchdog.follow_recovery, incidents[name]) for name in runs}
+    return SimpleNamespace(runs=runs, incidents=incidents, shells=shells)
+
+
+@pytest.mark.parametrize("name", PASTED)
+def test_an_incidents_own_commands_recover_its_run(watchdog, by_pasting, name):
+    damaged, recovery = by_pasting.runs[name], by_pasting.incidents[name]["evidence"]["recovery"]
+
+    by_pasting.shells[name].result()
+
+    if damaged.is_beyond_the_api:
+        assert {step["command"] for step in recovery["steps"]} == {None}
+        damaged.assert_untouched()
+    else:
+        damaged.run.ended(seconds=90)
+        damaged.assert_recovered(recovery["reruns"])
+        for key in damaged.keys:
+            watchdog.loss(key, resolution="row_back")

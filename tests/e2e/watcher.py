@@ -14,10 +14,10 @@ def key_of(incident):
 
 
 class Watcher(Daemon):
-    def __init__(self, airflow, interval, settings=()):
+    def __init__(self, airflow, interval, settings=(), name="watchdog"):
         self._airflow = airflow
         settings = {"poll.interval": interval, "vanished.audit_interval": "10s", **dict(settings)}
-        super().__init__(airflow.database.reader_url, airflow.home / "watchdog", settings)
+        super().__init__(airflow.database.reader_url, airflow.home / name, settings)
 
     def catch_up(self):
         self.settle("vanished")
@@ -55,7 +55,7 @@ class Watcher(Daemon):
         """Keep the log beside Airflow's, and check all of it."""
         self.kill()
         log = "".join(self.lines) + self.stderr
-        (self._airflow.home / "watchdog.jsonl").write_text(log)
+        self.state_dir.with_suffix(".jsonl").write_text(log)
         assert "CANARY" not in log
         assert "internal error" not in log
         for incident in self.events("incident"):

@@ -93,11 +93,11 @@ def _opener(tls):
     )
 
 
-def request(url, method="GET", body=None, token=None, tls=None):
+def request(url, method="GET", body=None, token=None, tls=None, scheme="Bearer"):
     """`(status, text)`, with status None while nothing answers. `body` is sent as JSON."""
     headers = {} if body is None else {"Content-Type": "application/json"}
     if token:
-        headers["Authorization"] = f"Bearer {token}"
+        headers["Authorization"] = f"{scheme} {token}"
     data = None if body is None else json.dumps(body).encode()
     opener = _opener(tls)
     try:

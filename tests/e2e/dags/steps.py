@@ -5,8 +5,18 @@ import os
 from datetime import timedelta
 from pathlib import Path
 
-from airflow.providers.standard.triggers.temporal import TimeDeltaTrigger
-from airflow.sdk import BaseOperator
+# The DAG files that Airflow 2 loads too take these names from here.
+try:
+    from airflow.providers.standard.operators.empty import EmptyOperator
+    from airflow.providers.standard.triggers.temporal import TimeDeltaTrigger
+    from airflow.sdk import DAG, BaseOperator, task_group
+except ImportError:
+    from airflow.decorators import task_group
+    from airflow.models import DAG, BaseOperator
+    from airflow.operators.empty import EmptyOperator
+    from airflow.triggers.temporal import TimeDeltaTrigger
+
+__all__ = ["DAG", "EmptyOperator", "task_group"]
 
 HOME = Path(os.environ["AIRFLOW_HOME"])
 SECRET = {"password": "CANARY-next-kwargs"}
@@ -33,7 +43,11 @@ class Step(BaseOperator):
             self.defer(trigger=trigger, method_name="wake", kwargs=SECRET, timeout=self.patience)
         with (HOME / "journal").open("a") as journal:
             journal.write(json.dumps(key) + "\n")
+        self.work(ti)
         return self.item
+
+    def work(self, ti):
+        pass
 
     def wake(self, context, event, password):
         pass
@@ -51,3 +65,32 @@ class Redefer(Step):
             trigger = TimeDeltaTrigger(timedelta(seconds=6))
             self.defer(trigger=trigger, method_name="again", kwargs={"left": left - 1, **SECRET})
         return super().execute(context)
+
+
+def resource_of(ti):
+    return HOME / f"resource-{ti.dag_id}-{ti.run_id}"
+
+
+class SetUp(Step):
+    def work(self, ti):
+        resource_of(ti).touch()
+
+
+class Job(Step):
+    """Fails unless its run's resource is up."""
+
+    def work(self, ti):
+        resource_of(ti).stat()
+
+
+class TearDown(Step):
+    def work(self, ti):
+        resource_of(ti).unlink()
+
+
+class Picky(Step):
+    """Fails for the item "bad"."""
+
+    def work(self, ti):
+        if self.item == "bad":
+            raise ValueError("a bad item")
