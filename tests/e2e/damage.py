@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 AT_WORK = {"scheduled", "queued", "running"}
 # A task that is cleared or restored sooner is failed by the late report on its previous try.
-EXECUTOR_LAG_SECONDS = 7
+EXECUTOR_LAG_SECONDS = 3
 # victim, victim[1]
 NAME = re.compile(r"(?P<task>[^\[]+)(?:\[(?P<index>\d+)\])?")
 
@@ -32,6 +32,8 @@ class Shape(NamedTuple):
     failing: str = ""
     slow: str = ""
     """Rows that stay deferred until they are cleared."""
+    lost_next: str = ""
+    """Rows that start only because the others are gone, and are then lost too."""
 
 
 NO_FAILED_TASK = "failed_without_failed_task"
@@ -44,11 +46,15 @@ SHAPES = {
     "middle_index": Shape("mapped", "victim[1]", "victim[1] last", SUCCESS),
     "two_indexes": Shape("mapped", "victim[0] victim[2]", "victim[2] last", SUCCESS),
     "mapped_group": Shape("grouped", "victim[1]", "victim[1] child[1] last", SUCCESS),
+    "index_and_its_child": Shape(
+        "grouped", "victim[1]", "victim[1] child[1] last", SUCCESS, lost_next="child[1]"
+    ),
     "index_torn_down": Shape("mapped_resource", "victim[1]", "setup victim[1] teardown", SUCCESS),
     "task_torn_down": Shape("torn_down", "victim", "setup victim teardown", SUCCESS),
     "task_before_teardown": Shape("plain_resource", "victim", "victim teardown", NO_FAILED_TASK),
     "only_row": Shape("only_task", "victim", "victim", SUCCESS),
     "two_holes": Shape("two_holes", "victim other", "victim last", SUCCESS),
+    "among_mapped": Shape("among_mapped", "victim", "victim", SUCCESS),
     "failed_sibling": Shape("failed_sibling", "victim[1]", "victim[1]", "failed", "victim[2]"),
 }
 BUSY = Shape("busy", "victim", "victim", "run_active", slow="slow")
@@ -58,9 +64,12 @@ class Damaged:
     def __init__(self, airflow, shape, run_id):
         self._airflow = airflow
         self.shape = shape
-        self.lost = keys_named(shape.lost)
-        self._held = [*self.lost, *keys_named(shape.slow)]
-        self.run = airflow.trigger(shape.dag_id, run_id, hold=self._held)
+        self._first, self._next = keys_named(shape.lost), keys_named(shape.lost_next)
+        self.lost = self._first + self._next
+        self._held = self._first + keys_named(shape.slow)
+        self.run = airflow.trigger(
+            shape.dag_id, run_id, hold=self._held + self._next, fail=keys_named(shape.failing)
+        )
         self.keys = [(shape.dag_id, run_id, *key) for key in self.lost]
 
     @property
@@ -76,11 +85,17 @@ class Damaged:
         return held == {"deferred"} and not AT_WORK & set(rows.values())
 
     def lose_rows(self):
-        self.run.let_go()
+        self.run.hold(self._next)
         # Airflow 3 restores an only row unless it goes just before the verdict on the run.
         is_too_late = len(self.run.rows()) == 1 and not self._airflow.is_airflow_2
-        for key in self.lost:
+        for key in self._first:
             self.run.lose(key, and_succeed=is_too_late)
+
+    def lose_next_rows(self):
+        for key in self._next:
+            self.run.reaches("deferred", *key).let_go()
+            time.sleep(EXECUTOR_LAG_SECONDS)
+            self.run.lose(key)
 
     def is_at_rest(self):
         is_active = self.shape.outcome in ("stranded", "run_active")
@@ -112,10 +127,9 @@ class Damaged:
         order = keys_named(self.shape.order)
         assert sorted(order, key=last_ran.get) == order, story
         assert last_ran[order[0]] >= len(self._ran_before), story
-        for task, _ in set(self.lost) & set(order):
-            # What follows one lost index follows them all.
-            indexes = [last_ran[key] for key in self.lost if key[0] == task]
-            assert max(indexes) <= last_ran[order[-1]], story
+        # What follows one lost index follows them all.
+        indexes = [last_ran[key] for key in self.lost if key[0] == "victim"]
+        assert max(indexes) <= last_ran[order[-1]], story
 
         repeated = {key for key, count in times.items() if count > 1}
         assert repeated == self._rows_named(announced), f"{story}; announced {announced}"
@@ -141,12 +155,14 @@ def damage(airflow, watchdogs, shapes):
         waiting[:] = [each for each in waiting if not (each in idle and each.is_only_deferred())]
         return not waiting
 
-    airflow.wait(none_is_waiting, "only deferred tasks to be left")
+    airflow.wait(none_is_waiting, "only deferred tasks to be left", 60 + 3 * len(runs))
     for watchdog in watchdogs:
         watchdog.catch_up()
     time.sleep(EXECUTOR_LAG_SECONDS)
     for each in runs.values():
         each.lose_rows()
+    for each in runs.values():
+        each.lose_next_rows()
     airflow.wait(lambda: all(each.is_at_rest() for each in runs.values()), "the runs to end")
     for each in runs.values():
         each.remember()

@@ -18,8 +18,8 @@ class Recover:
         self._airflow = airflow
         arguments = ["--db-url", airflow.database.reader_url, "--state-dir", watchdog.state_dir]
         if apply:
-            arguments += ["--apply", "--yes", "--airflow-url", airflow.url, "--wait", "5m"]
-            arguments += airflow.sign_in_options
+            arguments += ["--apply", "--yes", "--airflow-url", airflow.url, "--wait", "3m"]
+            arguments += ["--max-parallel", 16, *airflow.sign_in_options]
         folder = Path(tempfile.mkdtemp(prefix="recover-", dir=airflow.home))
         self._stdout, self._stderr = folder / "stdout", folder / "stderr"
         with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:

@@ -17,6 +17,7 @@ from tests.support.processes import Process, request, wait_for
 from tests.support.servers import HOST, free_port
 
 DAGS = Path(__file__).with_name("dags")
+MODULES_FOR_DAGS = ("steps.py", "shapes.py", "editions.py")
 PATIENCE_SECONDS = 300
 USER = "operator"
 PASSWORD = "CANARY-api-password"
@@ -31,6 +32,7 @@ SUCCEED = """
 UPDATE dag_run SET state = 'success', end_date = NOW() WHERE dag_id = :dag AND run_id = :run
 """
 PARSED_FILES = "SELECT DISTINCT dag.fileloc FROM dag JOIN serialized_dag USING (dag_id)"
+WITH_ONE_VERSION = "SELECT dag_id FROM dag_version GROUP BY dag_id HAVING COUNT(*) = 1"
 TRIGGERS = sa.table("trigger", sa.column("id"))
 
 
@@ -88,8 +90,9 @@ class Stack:
         for folder in ("dags", "knobs"):
             (self.home / folder).mkdir()
         (self.home / "journal").touch()
-        for name in ("steps.py", *self._dag_files):
+        for name in (*MODULES_FOR_DAGS, *self._dag_files):
             shutil.copy(DAGS / name, self.home / "dags")
+        (self.home / "dags" / ".airflowignore").write_text("\n".join(MODULES_FOR_DAGS))
         self.cli("db", "migrate")
         self._add_user()
         with contextlib.ExitStack() as stack:
@@ -160,6 +163,12 @@ class Stack:
     def _wait_for_api(self):
         self.wait(lambda: request(f"{self._api_url}/version")[0] == 200, "the API")
 
+    def publish(self, dag_file, old, new):
+        """Change every DAG of a file, and wait for their new versions."""
+        source = self.home / "dags" / dag_file
+        source.write_text(source.read_text().replace(old, new))
+        self.wait(lambda: not self.query(WITH_ONE_VERSION), "the new versions")
+
     def cli(self, *arguments):
         return self._airflow.run("airflow", *arguments)
 
@@ -187,10 +196,11 @@ class Stack:
         draft.write_text(json.dumps(value))
         draft.replace(self.home / "knobs" / name)
 
-    def trigger(self, dag_id, run_id, logical_date=None, hold=()):
+    def trigger(self, dag_id, run_id, logical_date=None, hold=(), fail=()):
         """A new run, in which each `(task_id, map_index)` of `hold` defers and stays so."""
         run = Run(self, dag_id, run_id)
         run.hold(hold)
+        run.fail(fail)
         date = {} if self.is_airflow_2 and not logical_date else {"logical_date": logical_date}
         self.api("POST", f"dags/{dag_id}/dagRuns", dag_run_id=run_id, **date)
         return run
@@ -249,13 +259,20 @@ class Run:
         assert deleted.rowcount == 1
 
     def hold(self, keys):
-        held = [[self.dag_id, self.run_id, *key] for key in keys]
-        self._stack.set_knob("held", (self._stack.knob("held") or []) + held)
+        """From now on just these of the run's tasks defer."""
+        self._list_as("held", keys)
+
+    def fail(self, keys):
+        """From now on just these of the run's tasks fail."""
+        self._list_as("failing", keys)
+
+    def _list_as(self, knob, keys):
+        run = [self.dag_id, self.run_id]
+        others = [key for key in self._stack.knob(knob) or [] if key[:2] != run]
+        self._stack.set_knob(knob, others + [[*run, *key] for key in keys])
 
     def let_go(self):
-        """From now on this run's tasks do not defer."""
-        others = [key for key in self._stack.knob("held") if key[:2] != [self.dag_id, self.run_id]]
-        self._stack.set_knob("held", others)
+        self.hold([])
 
     def clear(self, *task_ids, **options):
         body = {"dry_run": False, "only_failed": False, "dag_run_id": self.run_id, **options}

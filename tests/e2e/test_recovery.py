@@ -21,7 +21,7 @@ HOSTILE = 'it\'s "a" $(echo b) `echo c` 100% #1; ü?'
 PASTED = {
     **{name: (shape, f"pasted_{name}") for name, shape in SHAPES.items()},
     "hostile_stranded": (SHAPES["stranded"], HOSTILE),
-    "hostile_index": (SHAPES["middle_index"], HOSTILE),
+    "hostile_index": (SHAPES["mapped_group"], HOSTILE),
     "still_at_work": (BUSY, "pasted_busy"),
     "marked_failed": (SHAPES["stranded"], "pasted_marked"),
 }
@@ -177,3 +177,43 @@ def test_an_incidents_own_commands_recover_its_run(watchdog, by_pasting, name):
         damaged.assert_recovered(recovery["reruns"])
         for key in damaged.keys:
             watchdog.loss(key, resolution="row_back")
+
+
+def test_work_that_fails_once_the_row_is_back_is_recovered_again(airflow, watchdog):
+    [damaged] = damage(airflow, [watchdog], {"": (SHAPES["middle_index"], "relapse")}).values()
+    incident_of(watchdog, damaged)
+    damaged.run.fail(damaged.lost)
+
+    first = recover(airflow, watchdog, "--run", "relapse")
+
+    assert (first.exit_code, first.plan_of(damaged)["result"]) == (1, "failed")
+    watchdog.catch_up()
+    before = damaged.run.journal()
+    damaged.run.fail([])
+
+    second = recover(airflow, watchdog, "--run", "relapse")
+
+    assert (second.exit_code, second.plan_of(damaged)["result"]) == (0, "recovered")
+    assert damaged.run.journal() == [*before, ("victim", 1), ("last", -1)]
+    assert damaged.run.state() == "success"
+
+
+@pytest.mark.parametrize("airflow", ["3.0.6"], indirect=True)
+def test_a_changed_dag_makes_the_refused_runs_recoverable(airflow, watchdog):
+    """The last on its Airflow, as the new version would spare other runs their refusal."""
+    names = ("leaf", "inner", "stranded", "task_torn_down", "two_holes")
+    runs = damage(airflow, [watchdog], {name: (SHAPES[name], "republished") for name in names})
+    for each in runs.values():
+        incident_of(watchdog, each)
+    assert set(recover(airflow, watchdog, "--run", "republished").results().values()) == {"refused"}
+
+    airflow.publish("recovery.py", "first edition", "second edition")
+
+    # An active run mends itself.
+    stranded = runs.pop("stranded")
+    stranded.run.ended()
+    stranded.assert_recovered([])
+    applied = recover(airflow, watchdog, "--run", "republished")
+    assert applied.exit_code == 0, applied.plans
+    for each in runs.values():
+        each.assert_recovered(applied.plan_of(each)["reruns"])

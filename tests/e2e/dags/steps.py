@@ -7,16 +7,14 @@ from pathlib import Path
 
 # The DAG files that Airflow 2 loads too take these names from here.
 try:
-    from airflow.providers.standard.operators.empty import EmptyOperator
     from airflow.providers.standard.triggers.temporal import TimeDeltaTrigger
     from airflow.sdk import DAG, BaseOperator, task_group
 except ImportError:
     from airflow.decorators import task_group
     from airflow.models import DAG, BaseOperator
-    from airflow.operators.empty import EmptyOperator
     from airflow.triggers.temporal import TimeDeltaTrigger
 
-__all__ = ["DAG", "EmptyOperator", "task_group"]
+__all__ = ["DAG", "task_group"]
 
 HOME = Path(os.environ["AIRFLOW_HOME"])
 SECRET = {"password": "CANARY-next-kwargs"}
@@ -43,6 +41,8 @@ class Step(BaseOperator):
             self.defer(trigger=trigger, method_name="wake", kwargs=SECRET, timeout=self.patience)
         with (HOME / "journal").open("a") as journal:
             journal.write(json.dumps(key) + "\n")
+        if key in knob("failing", []):
+            raise RuntimeError("listed as failing")
         self.work(ti)
         return self.item
 
@@ -86,11 +86,3 @@ class Job(Step):
 class TearDown(Step):
     def work(self, ti):
         resource_of(ti).unlink()
-
-
-class Picky(Step):
-    """Fails for the item "bad"."""
-
-    def work(self, ti):
-        if self.item == "bad":
-            raise ValueError("a bad item")

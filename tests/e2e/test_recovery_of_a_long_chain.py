@@ -1,0 +1,60 @@
+"""A plan that clears 5,000 tasks fits a shell, and real Airflow accepts it."""
+
+import pytest
+
+from tests.e2e.recover import recover
+from tests.e2e.sites import SITES
+
+POLL_INTERVAL = "5s"
+VICTIM = ("victim", -1)
+LINKS = 5000
+LAST = ("load_partition_of_the_warehouse_4999", -1)
+
+# Airflow would take hours over them.
+RUN_THE_LINKS = """
+UPDATE task_instance SET state = 'success', try_number = 1, start_date = NOW(), end_date = NOW()
+WHERE run_id = :run AND task_id <> 'victim'
+"""
+
+
+@pytest.fixture(scope="module")
+def airflow(tmp_path_factory):
+    with SITES["3.3.1"].start(tmp_path_factory.mktemp("airflow"), ["chain.py"]) as stack:
+        yield stack
+
+
+@pytest.fixture
+def run(request, airflow):
+    run = airflow.trigger("chain", request.node.name, hold=[VICTIM]).reaches("deferred", *VICTIM)
+    assert airflow.query(RUN_THE_LINKS, run=run.run_id) == LINKS
+    run.let_go()
+    run.lose(VICTIM)
+    assert run.ended() == "success"
+    yield run
+    airflow.query("UPDATE dag_run SET state = 'failed' WHERE run_id = :run", run=run.run_id)
+
+
+def assert_under_way(run):
+    run.reaches("success", *VICTIM)
+    rows = run.rows()
+    assert (run.state(), len(rows), rows[LAST]) == ("running", LINKS + 1, None)
+    assert list(rows.values()).count(None) > 0.9 * LINKS
+    assert run.journal() == [VICTIM]
+
+
+def test_the_incidents_commands_run_in_a_shell(watchdog, run):
+    incident = watchdog.loss((run.dag_id, run.run_id, *VICTIM), outcome="silent_success")
+
+    watchdog.follow_recovery(incident)
+
+    assert incident["evidence"]["recovery"]["reruns_total"] == LINKS
+    assert_under_way(run)
+
+
+def test_the_command_starts_it_and_does_not_wait(airflow, watchdog, run):
+    applied = recover(airflow, watchdog, "--run", run.run_id, "--wait", "0s")
+
+    [plan] = applied.plans.values()
+    assert (applied.exit_code, plan["result"]) == (1, "running"), plan["detail"]
+    assert len(plan["reruns"]) == LINKS
+    assert_under_way(run)
