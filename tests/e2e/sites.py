@@ -6,11 +6,12 @@ from typing import NamedTuple
 from tests.e2e.stack import PASSWORD, USER, Stack
 from tests.support.servers import start_server
 
-# Airflow 2 reads these from `scheduler`, and Airflow 3 from `dag_processor` and `workers`.
+# A release ignores those that it does not know.
 BRISK = {
     "core__parallelism": 6,
     "dag_processor__min_file_process_interval": 600,
     "scheduler__min_file_process_interval": 600,
+    "scheduler__schedule_after_task_execution": False,
     "scheduler__scheduler_idle_sleep_time": 0.3,
     "workers__min_heartbeat_interval": 1,
 }

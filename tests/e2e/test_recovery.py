@@ -19,7 +19,12 @@ from tests.e2e.watcher import Watcher
 POLL_INTERVAL = "500ms"
 HOSTILE = 'it\'s "a" $(echo b) `echo c` 100% #1; ü?'
 PASTED = {
-    **{name: (shape, f"pasted_{name}") for name, shape in SHAPES.items()},
+    **{
+        name: (SHAPES[name], "pasted")
+        for name in ("leaf", "inner", "stranded_teardown", "two_indexes", "index_torn_down")
+    },
+    "only_row": (SHAPES["only_row"], "pasted"),
+    "two_holes": (SHAPES["two_holes"], "pasted"),
     "hostile_stranded": (SHAPES["stranded"], HOSTILE),
     "hostile_index": (SHAPES["mapped_group"], HOSTILE),
     "still_at_work": (BUSY, "pasted_busy"),
