@@ -5,8 +5,10 @@ and the tests then judge one run each.
 """
 
 import contextlib
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 from types import SimpleNamespace
 
 import pytest
@@ -164,20 +166,27 @@ def by_pasting(airflow, watchdog):
     if not runs["still_at_work"].is_beyond_the_api:
         threading.Timer(5, runs["still_at_work"].run.clear, ["slow"]).start()
     with ThreadPoolExecutor(len(runs)) as pool:
-        shells = {name: pool.submit(watchdog.follow_recovery, incidents[name]) for name in runs}
+        shells = {
+            name: pool.submit(watchdog.follow_recovery, incidents[name])
+            for name, each in runs.items()
+            if not each.is_beyond_the_api
+        }
     return SimpleNamespace(runs=runs, incidents=incidents, shells=shells)
+
+
+def only_reads(step):
+    return not re.search("-X (POST|PATCH)", step["command"] or "")
 
 
 @pytest.mark.parametrize("name", PASTED)
 def test_an_incidents_own_commands_recover_its_run(watchdog, by_pasting, name):
     damaged, recovery = by_pasting.runs[name], by_pasting.incidents[name]["evidence"]["recovery"]
 
-    by_pasting.shells[name].result()
-
     if damaged.is_beyond_the_api:
-        assert {step["command"] for step in recovery["steps"]} == {None}
-        damaged.assert_untouched()
+        before_any_change = takewhile(only_reads, recovery["steps"])
+        assert any("Publish a changed DAG" in step["text"] for step in before_any_change)
     else:
+        by_pasting.shells[name].result()
         damaged.run.ended(seconds=90)
         damaged.assert_recovered(recovery["reruns"])
         for key in damaged.keys:
@@ -203,13 +212,26 @@ def test_work_that_fails_once_the_row_is_back_is_recovered_again(airflow, watchd
     assert damaged.run.state() == "success"
 
 
+@pytest.mark.parametrize("airflow", ["3.3.1"], indirect=True)
+def test_airflow_itself_restores_the_only_row_of_an_active_run(airflow, watchdog):
+    """No row names the latest DAG version, so the scheduler takes the DAG for changed."""
+    victim = ("victim", -1)
+    run = airflow.trigger("only_task", "active", hold=[victim]).reaches("deferred", *victim)
+    watchdog.catch_up()
+    run.let_go()
+
+    run.lose(victim)
+
+    watchdog.loss(("only_task", "active", *victim), outcome="recreated", status="resolved")
+    assert list(run.rows()) == [victim]
+
+
 @pytest.mark.parametrize("airflow", ["3.0.6"], indirect=True)
 def test_a_changed_dag_makes_the_refused_runs_recoverable(airflow, watchdog):
     """The last on its Airflow, as the new version would spare other runs their refusal."""
     names = ("leaf", "inner", "stranded", "task_torn_down", "two_holes")
     runs = damage(airflow, [watchdog], {name: (SHAPES[name], "republished") for name in names})
-    for each in runs.values():
-        incident_of(watchdog, each)
+    incidents = {name: incident_of(watchdog, each) for name, each in runs.items()}
     assert set(recover(airflow, watchdog, "--run", "republished").results().values()) == {"refused"}
 
     airflow.publish("recovery.py", "first edition", "second edition")
@@ -218,6 +240,10 @@ def test_a_changed_dag_makes_the_refused_runs_recoverable(airflow, watchdog):
     stranded = runs.pop("stranded")
     stranded.run.ended()
     stranded.assert_recovered([])
+    pasted, incident = runs.pop("two_holes"), incidents["two_holes"]
+    watchdog.follow_recovery(incident)
+    pasted.run.ended()
+    pasted.assert_recovered(incident["evidence"]["recovery"]["reruns"])
     applied = recover(airflow, watchdog, "--run", "republished")
     assert applied.exit_code == 0, applied.plans
     for each in runs.values():
