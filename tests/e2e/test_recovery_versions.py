@@ -21,7 +21,10 @@ def airflow(tmp_path_factory):
     for edition in ("first", "second"):
         (home / "editions" / edition).mkdir(parents=True)
         shutil.copy(DAGS / "pinned.py", home / "editions" / edition)
-    settings = {"dag_processor__dag_bundle_config_list": json.dumps(BUNDLES)}
+    settings = {
+        "dag_processor__dag_bundle_config_list": json.dumps(BUNDLES),
+        "dag_processor__min_file_process_interval": 5,
+    }
     with SITES["3.3.1"].start(home, ["pinned.py"], **settings) as stack:
         yield stack
 
