@@ -5,6 +5,8 @@ import pytest
 from tests.e2e.recover import recover
 from tests.e2e.sites import SITES
 
+pytestmark = pytest.mark.timeout(1200)
+
 POLL_INTERVAL = "5s"
 VICTIM = ("victim", -1)
 LINKS = 5000
@@ -25,9 +27,12 @@ def airflow(tmp_path_factory):
 
 @pytest.fixture
 def run(request, airflow):
-    run = airflow.trigger("chain", request.node.name, hold=[VICTIM]).reaches("deferred", *VICTIM)
+    # One look of the scheduler at so many waiting tasks takes most of a minute.
+    airflow.api("PATCH", "dags/chain", is_paused=True)
+    run = airflow.trigger("chain", request.node.name, hold=[VICTIM])
     assert airflow.query(RUN_THE_LINKS, run=run.run_id) == LINKS
-    run.let_go()
+    airflow.api("PATCH", "dags/chain", is_paused=False)
+    run.reaches("deferred", *VICTIM).let_go()
     run.lose(VICTIM)
     assert run.ended() == "success"
     yield run
