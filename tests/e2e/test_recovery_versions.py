@@ -34,7 +34,8 @@ def story(airflow, watchdog):
     names = ("middle_index", "inner", "only_row")
     runs = damage(airflow, [watchdog], {name: (SHAPES[name], name) for name in names})
     airflow.set_knob("edition", "second")
-    airflow.wait(lambda: not airflow.query(WITH_ONE_VERSION), "the new versions", seconds=60)
+    # Airflow overwrites a version that no row names.
+    airflow.wait(lambda: airflow.query(WITH_ONE_VERSION) == [("only_task",)], "new versions", 30)
     for path in airflow.home.glob("editions-of-*"):
         path.write_text("")
     return SimpleNamespace(runs=runs, applied=recover(airflow, watchdog))
