@@ -1,9 +1,12 @@
 """A plan that clears 5,000 tasks fits a shell, and real Airflow accepts it."""
 
+import contextlib
+
 import pytest
 
 from tests.e2e.recover import recover
 from tests.e2e.sites import SITES
+from tests.e2e.watcher import Watcher
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -19,24 +22,31 @@ WHERE run_id = :run AND task_id <> 'victim'
 """
 
 
-@pytest.fixture(scope="module")
-def airflow(tmp_path_factory):
-    with SITES["3.3.1"].start(tmp_path_factory.mktemp("airflow"), ["chain.py"]) as stack:
+@pytest.fixture
+def airflow(tmp_path):
+    """One for each test, as a cleared chain keeps the scheduler busy from then on."""
+    with SITES["3.3.1"].start(tmp_path, ["chain.py"]) as stack:
         yield stack
 
 
 @pytest.fixture
-def run(request, airflow):
+def watchdog(airflow):
+    with contextlib.closing(Watcher(airflow, POLL_INTERVAL)) as watcher:
+        watcher.catch_up()
+        yield watcher
+
+
+@pytest.fixture
+def run(airflow):
     # One look of the scheduler at so many waiting tasks takes most of a minute.
     airflow.api("PATCH", "dags/chain", is_paused=True)
-    run = airflow.trigger("chain", request.node.name, hold=[VICTIM])
+    run = airflow.trigger("chain", "long", hold=[VICTIM])
     assert airflow.query(RUN_THE_LINKS, run=run.run_id) == LINKS
     airflow.api("PATCH", "dags/chain", is_paused=False)
     run.reaches("deferred", *VICTIM).let_go()
     run.lose(VICTIM)
     assert run.ended() == "success"
-    yield run
-    airflow.query("UPDATE dag_run SET state = 'failed' WHERE run_id = :run", run=run.run_id)
+    return run
 
 
 def assert_under_way(run):
@@ -57,7 +67,7 @@ def test_the_incidents_commands_run_in_a_shell(watchdog, run):
 
 
 def test_the_command_starts_it_and_does_not_wait(airflow, watchdog, run):
-    applied = recover(airflow, watchdog, "--run", run.run_id, "--wait", "0s")
+    applied = recover(airflow, watchdog, "--wait", "0s")
 
     [plan] = applied.plans.values()
     assert (applied.exit_code, plan["result"]) == (1, "running"), plan["detail"]
