@@ -233,6 +233,8 @@ def test_a_changed_dag_makes_the_refused_runs_recoverable(airflow, watchdog):
     runs = damage(airflow, [watchdog], {name: (SHAPES[name], "republished") for name in names})
     incidents = {name: incident_of(watchdog, each) for name, each in runs.items()}
     assert set(recover(airflow, watchdog, "--run", "republished").results().values()) == {"refused"}
+    # Pasted before the change, a clear would re-run `last` for nothing.
+    assert all(map(only_reads, incidents["two_holes"]["evidence"]["recovery"]["steps"]))
 
     airflow.publish("recovery.py", "first edition", "second edition")
 
@@ -240,7 +242,7 @@ def test_a_changed_dag_makes_the_refused_runs_recoverable(airflow, watchdog):
     stranded = runs.pop("stranded")
     stranded.run.ended()
     stranded.assert_recovered([])
-    pasted, incident = runs.pop("two_holes"), incidents["two_holes"]
+    pasted, incident = runs.pop("leaf"), incidents["leaf"]
     watchdog.follow_recovery(incident)
     pasted.run.ended()
     pasted.assert_recovered(incident["evidence"]["recovery"]["reruns"])
