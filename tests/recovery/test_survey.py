@@ -6,7 +6,10 @@ from datetime import timedelta
 import pytest
 
 from tests.support.airflow_db import with_task, without_task
+from ti_watchdog.recovery.damaged_run import read_case
+from ti_watchdog.recovery.survey import Survey, Wanted
 from ti_watchdog.vanished.model import Key, RunRef
+from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.report.incidents import loss_id
 
 
@@ -16,6 +19,11 @@ def runs_of(plans):
 
 def id_of(run, *key):
     return loss_id(RunRef(run.id, run.dag_id, run.run_id), Key(*key))
+
+
+def surveyed(site):
+    watch, wanted = site.watch, Wanted(ids=(), since=None, dag_glob="*", run_id=None)
+    return Survey(watch.database, CaseReader(watch.settings), watch.store, (), (), wanted).run()
 
 
 def test_a_healthy_database_leaves_nothing_to_recover(site):
@@ -90,6 +98,25 @@ def test_a_loss_that_only_memory_saw_needs_the_state_directory(site_on, tmp_path
     assert not [text for text in plan["cautions"] if "too little" in text]
     site.state_dir = tmp_path
     assert site.plans(code=0) == []
+
+
+def test_such_a_row_that_is_lost_once_more_does_not_pass_for_recovered(site_on):
+    site = site_on("3.1.7")
+    run = site.airflow.start_run("mapped", "run")
+    run.succeed("make")
+    run.expand("wait", 3)
+    site.watch.poll()
+    run.cascade("wait", 2)
+    site.watch.poll()
+    run.expand("wait", 3)
+    site.watch.poll()
+    (found,) = surveyed(site)
+    assert (found.plan.lost, found.is_settled) == ((), False)
+
+    run.cascade("wait", 2)
+
+    case = read_case(site.watch.database, CaseReader(site.watch.settings), found.plan.run)
+    assert found.damaged.look_at(case).lost == {Key("wait", 2)}
 
 
 def test_a_release_that_logs_too_little_says_so(site_on):

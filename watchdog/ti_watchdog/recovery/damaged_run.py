@@ -14,7 +14,7 @@ from ti_watchdog.vanished.model import Key, RunRef
 from ti_watchdog.vanished.plan.steps import Plan
 from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.read.runs import read_runs
-from ti_watchdog.vanished.reconcile import Changes, Reported, reconcile
+from ti_watchdog.vanished.reconcile import Changes, Missing, Reported, reconcile
 from ti_watchdog.vanished.report.aftermath import Aftermath
 from ti_watchdog.vanished.report.recovery import plan_for
 from ti_watchdog.vanished.report.work import WorkState, work_of
@@ -78,8 +78,10 @@ class DamagedRun:
         )
 
     def remembering(self, case: Case) -> "DamagedRun":
-        """With its missing rows known, so that they are followed once they are back."""
-        missing = {**self.reported.missing, **changes_in(case, self.reported).missing}
+        """With its rows known, so that each is followed when it is back, or is lost once more."""
+        changes = changes_in(case, self.reported)
+        back = {key: Missing(None, had_finished) for key, had_finished in changes.back.items()}
+        missing = {**back, **changes.missing}
         return replace(self, reported=replace(self.reported, missing=missing))
 
 
