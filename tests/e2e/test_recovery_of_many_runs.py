@@ -7,6 +7,7 @@ import pytest
 from tests.e2e.damage import SHAPES, damage
 from tests.e2e.recover import Recover, recover
 from tests.e2e.sites import SITES
+from tests.support.cleanups import with_guard
 from tests.support.processes import wait_for
 
 pytestmark = pytest.mark.timeout(1800)
@@ -24,7 +25,10 @@ HALF_MENDED = "SELECT id FROM task_instance WHERE state = 'skipped'"
 
 @pytest.fixture(scope="module")
 def airflow(tmp_path_factory):
-    with SITES["3.3.1"].start(tmp_path_factory.mktemp("airflow"), ["many.py"]) as stack:
+    home = tmp_path_factory.mktemp("airflow")
+    # With so many deferrals, Airflow would now and then lose a row before the test does.
+    with_guard(home)
+    with SITES["3.3.1"].start(home, ["many.py"]) as stack:
         stack.wait(lambda: len(stack.query("SELECT id FROM serialized_dag")) == DAGS, "every DAG")
         yield stack
 
