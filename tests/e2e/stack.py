@@ -106,7 +106,7 @@ class Stack:
             stack.callback(self._stopping.set)
             self._wait_for_api()
             self.token = self._sign_in()
-            self.wait(lambda: len(self.query(PARSED_FILES)) == len(self._dag_files), "the DAGs")
+            self.wait(lambda: len(self.query(PARSED_FILES)) >= len(self._dag_files), "the DAGs")
             self._cleanup = stack.pop_all()
         return self
 
@@ -276,9 +276,8 @@ class Run:
 
     def clear(self, *task_ids, **options):
         body = {"dry_run": False, "only_failed": False, "dag_run_id": self.run_id, **options}
-        self._stack.api(
-            "POST", f"dags/{self.dag_id}/clearTaskInstances", task_ids=task_ids or None, **body
-        )
+        tasks = {"task_ids": task_ids} if task_ids else {}
+        self._stack.api("POST", f"dags/{self.dag_id}/clearTaskInstances", **tasks, **body)
 
     def mark(self, state):
         self._stack.api("PATCH", self.path, state=state)

@@ -13,6 +13,13 @@ def key_of(incident):
     return tuple(incident[part] for part in ("dag_id", "run_id", "task_id", "map_index"))
 
 
+def audit(database):
+    """The lost rows that `ti-watchdog audit` finds, with no state to go by."""
+    done = cli("audit", "--db-url", database.reader_url, "--since", "all", "--format", "json")
+    assert done.returncode in (0, 1), done.stderr
+    return [each for each in json.loads(done.stdout) if each["kind"] == LOST]
+
+
 class Watcher(Daemon):
     def __init__(self, airflow, interval, settings=(), name="watchdog"):
         self._airflow = airflow
@@ -38,11 +45,7 @@ class Watcher(Daemon):
         return wait_for(find, f"an incident for {key} with {fields}")
 
     def audit(self):
-        """The lost rows that `ti-watchdog audit` finds, with no state to go by."""
-        url = self._airflow.database.reader_url
-        done = cli("audit", "--db-url", url, "--since", "all", "--format", "json")
-        assert done.returncode in (0, 1), done.stderr
-        return [each for each in json.loads(done.stdout) if each["kind"] == LOST]
+        return audit(self._airflow.database)
 
     def follow_recovery(self, incident):
         """Paste each of the incident's commands into a shell, as its reader would."""
