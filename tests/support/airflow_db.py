@@ -18,6 +18,7 @@ from tests.support.tables import Tables
 
 FINAL = ("success", "failed", "skipped", "upstream_failed", "removed")
 LOGGED = ("running", "deferred", "success", "failed", "skipped", "up_for_retry")
+CLEANED_TABLES = ("task_instance", "dag_run", "log", "trigger")
 
 
 @functools.cache
@@ -91,6 +92,10 @@ class Version:
     number: int
     hash: str
     document: dict
+
+    @functools.cached_property
+    def tasks(self):
+        return operators(self.document)
 
 
 class Airflow:
@@ -170,6 +175,7 @@ class Airflow:
                 **dict.fromkeys(dates, self.now()),
                 "state": state,
                 "run_type": "manual",
+                "triggered_by": "REST_API",
                 "logical_date": run.logical_date,
                 "execution_date": run.logical_date,
                 "created_dag_version_id": version.id,
@@ -236,13 +242,15 @@ class Airflow:
         del self.versions[dag_id]
         self.log("delete_dag", dag_id=dag_id)
 
-    def db_clean(self, before, tables=("task_instance", "dag_run", "log", "trigger"), spare=()):
+    def db_clean(self, before, tables=CLEANED_TABLES, spare=(), dag_id=None):
         """As `airflow db clean`: logged first, then one commit a table."""
         self.log("cli_cleanup_tables")
         for table in tables:
             column = {"log": "dttm", "trigger": "created_date"}.get(table, "start_date")
             kept = "".join(f" AND id <> {run.id}" for run in spare) if table == "dag_run" else ""
-            self.sql(f'DELETE FROM "{table}" WHERE {column} < :before{kept}', before=before)
+            kept += " AND dag_id = :dag_id" if dag_id and table != "trigger" else ""
+            statement = f'DELETE FROM "{table}" WHERE {column} < :before{kept}'
+            self.sql(statement, before=before, dag_id=dag_id)
 
     def _plain_uuid(self):
         return uuid.uuid4().hex
@@ -256,6 +264,8 @@ class TaskRow:
     trigger_id: int | None = None
     started: datetime | None = None
     recorded_try: int = -1
+    scheduled: datetime | None = None
+    max_tries: int = 0
 
 
 class Run:
@@ -273,7 +283,9 @@ class Run:
     def add_rows(self, keys, **columns):
         rows = []
         for task, index in keys:
-            row = self.rows[task, index] = TaskRow(self.tables.uuid())
+            row = self.rows[task, index] = TaskRow(
+                self.tables.uuid(), max_tries=self._retries(task)
+            )
             if (task, index) in self._last_archived:
                 row.try_number = self._last_archived[task, index] + 1
             rows.append(self._columns(task, index, row) | columns)
@@ -285,7 +297,9 @@ class Run:
         is_new_try = row.state in (None, "up_for_retry")
         if is_new_try and state not in (None, "skipped", "upstream_failed", "removed"):
             row.try_number += 1
-            row.started = None
+            row.started, row.scheduled = None, now
+        if state == "scheduled":
+            row.scheduled = now
         if state in ("running", "deferred", *FINAL) and state != "removed":
             row.started = row.started or now
         row.state, row.trigger_id = state, columns.pop("trigger_id", None)
@@ -388,6 +402,8 @@ class Run:
 
     @committed
     def clear(self, task, index=-1, requeue=True):
+        row = self.rows[task, index]
+        row.max_tries = row.try_number + self._retries(task)
         self._next_try(task, index, None)
         self.airflow.log("post_clear_task_instances", **self.name, execution_date=self.logical_date)
         self.tables.update("dag_run", {"id": self.id}, state=self.state, clear_number=1)
@@ -453,6 +469,9 @@ class Run:
         self.tables.delete("dag_run", id=self.id)
         self.airflow.log("delete_dag_run", **self.name)
 
+    def _retries(self, task):
+        return self.version.tasks.get(task, {}).get("retries", 0)
+
     def _logs(self, state):
         release = self.airflow.release
         if self.airflow.is_2:
@@ -498,6 +517,8 @@ class Run:
             try_number=row.try_number,
             trigger_id=row.trigger_id,
             start_date=row.started,
+            scheduled_dttm=row.scheduled,
+            max_tries=row.max_tries,
             updated_at=self.airflow.now(),
             **columns,
         )
@@ -521,6 +542,7 @@ class Run:
             "id": row.id,
             "state": row.state,
             "try_number": row.try_number,
+            "max_tries": row.max_tries,
             "dag_version_id": self.version.id,
             "updated_at": self.airflow.now(),
             "executor_config": b"SECRET-executor",

@@ -95,7 +95,9 @@ def test_a_producer_that_ran_again_does_not_accuse_its_consumers(stage, release)
     run.expand("wait", 5)
     run.delete_row("wait", 4)
     run.succeed("wait")
-    assert watch.audit() == (confirmed(run, ("wait", 4)), {})
+    # Airflow 2 does not say when a row was scheduled, and so whether for the new length.
+    confidence = "suspected" if airflow.is_2 else "confirmed"
+    assert watch.audit() == ({(run.run_id, "wait", 4): confidence}, {})
 
 
 @releases

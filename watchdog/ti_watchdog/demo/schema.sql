@@ -20,7 +20,7 @@ CREATE TABLE "trigger" (
 CREATE TABLE task_instance (
     id TEXT PRIMARY KEY, dag_id TEXT, run_id TEXT, task_id TEXT, map_index INTEGER, state TEXT,
     try_number INTEGER DEFAULT 0, start_date TEXT, end_date TEXT, updated_at TEXT,
-    dag_version_id TEXT, trigger_timeout TEXT,
+    dag_version_id TEXT, trigger_timeout TEXT, max_tries INTEGER DEFAULT 0,
     trigger_id INTEGER REFERENCES "trigger" (id) ON DELETE CASCADE,
     UNIQUE (dag_id, run_id, task_id, map_index),
     FOREIGN KEY (dag_id, run_id) REFERENCES dag_run (dag_id, run_id) ON DELETE CASCADE

@@ -10,7 +10,7 @@ from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.triggers.queries import holder_tables
 from ti_watchdog.vanished.read.assets import asset_tables
 from ti_watchdog.vanished.read.runs import required_tables
-from ti_watchdog.vanished.read.structures import size_tables
+from ti_watchdog.vanished.read.sizes import size_tables
 
 # GRANT SELECT, INSERT ON `airflow`.* TO `watchdog`@`%`
 GRANT = re.compile(r"""GRANT (.+) ON [`"]?(.+?)[`"]?\.\S+ TO """)

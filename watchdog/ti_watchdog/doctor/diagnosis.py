@@ -24,6 +24,13 @@ from ti_watchdog.timestamps import utc_now
 
 SKEW_LIMIT_SECONDS = 5
 PRODUCTS = {"mysql": "MySQL", "postgresql": "PostgreSQL", "sqlite": "SQLite"}
+BEFORE_UPGRADING = Finding(
+    "upgrade",
+    "info",
+    "The migration to Airflow 3 deletes the stored DAGs. "
+    "After it, a row that was lost before is found only if it left a log event or a gap.",
+    "Run `ti-watchdog audit --since all` before you upgrade, and recover what it finds.",
+)
 
 
 def diagnose(database: MetadataDatabase, settings: Settings) -> list[Finding]:
@@ -41,6 +48,7 @@ def diagnose(database: MetadataDatabase, settings: Settings) -> list[Finding]:
     try:
         with database.snapshot() as snapshot:
             findings += [read_access(snapshot), _release(snapshot, settings)]
+            findings += [] if snapshot.schema.has_versions else [BEFORE_UPGRADING]
             heartbeats = [_heartbeats(snapshot, settings)] if snapshot.schema.has("job") else []
         findings += [*_exposures(database, settings), *heartbeats]
     except UnpermittedError as error:

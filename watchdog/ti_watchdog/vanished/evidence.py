@@ -111,6 +111,8 @@ class LossEvidence(TypedDict):
     log_events: list[LogEvent]
     """The row's last 20."""
     jobs: list[LiveJob]
+    possible_db_clean: NotRequired[Time]
+    """When a `db clean` began that may have deleted its trigger, if nothing dates the loss."""
     had_finished: NotRequired[bool | None]
     """True if it had succeeded or been skipped, null if that is not known, otherwise absent."""
     work: NotRequired[Annotated[Plain, InSchema(enum=list(Work))]]

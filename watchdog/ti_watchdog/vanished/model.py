@@ -53,6 +53,8 @@ class Row(NamedTuple):
     started: str = ""
     ended: str = ""
     updated: str = ""
+    scheduled: str = ""
+    max_tries: str = "-1"
 
     @property
     def start_date(self) -> datetime | None:
@@ -65,6 +67,11 @@ class Row(NamedTuple):
     @property
     def updated_at(self) -> datetime | None:
         return as_utc(self.updated or None)
+
+    @property
+    def scheduled_at(self) -> datetime | None:
+        """None in Airflow 2."""
+        return as_utc(self.scheduled or None)
 
 
 Rows = dict[Key, Row]
@@ -111,7 +118,7 @@ class Run:
     end_date: datetime | None
     updated_at: datetime | None
     born_at: datetime | None
-    """Its creation, or where Airflow does not keep that, its latest queueing or start."""
+    """Its creation, or where Airflow does not keep that, its latest queueing or start, if any."""
     born_after: datetime | None
     """No later than its creation, even if a clear has moved `born_at`."""
     was_cleared: bool
@@ -120,6 +127,14 @@ class Run:
     is_pinned: bool = False
     """It has a bundle version, so the scheduler keeps it on its own code."""
     queued_at: datetime | None = None
+    began_on_airflow_2: bool = False
+    is_test: bool = False
+    """Airflow 3 made it for `dags test`. Airflow 2 does not say."""
+
+    @property
+    def has_lost_its_version(self) -> bool:
+        """Deleting a DAG version takes it out of the runs that were created with it."""
+        return self.version is None and not (self.began_on_airflow_2 or self.is_test)
 
     @property
     def is_active(self) -> bool:
@@ -131,11 +146,11 @@ class Run:
 
 
 def unpack_rows(packed: str) -> Rows:
-    """Read records of `state, try, id, trigger, [start, end, update,] index, iteration, task`."""
+    """Read records of a `Row`'s fields, with or without the optional ones, and then its key."""
     rows = {}
     for record in records(packed):
-        state, tries, id_tail, trigger_id, *dates, index, iteration, task_id = record.split(FIELD)
-        row = Row(state, int(tries), id_tail, int(trigger_id) or None, *dates)
+        state, tries, id_tail, trigger_id, *more, index, iteration, task_id = record.split(FIELD)
+        row = Row(state, int(tries), id_tail, int(trigger_id) or None, *more)
         rows[Key(task_id, int(index), int(iteration))] = row
     return rows
 

@@ -61,6 +61,8 @@ class Traces:
     first_log_entry: Entry | None = None
     earlier_runs_started: datetime | None = None
     """The earliest start among the rows of the DAG's few runs before this one."""
+    other_dags_started: datetime | None = None
+    """The same among some rows of other DAGs' runs of that time. Read only after a clean-up."""
     surviving_triggers: frozenset[int] = frozenset()
-    first_trigger: int | None = None
+    first_trigger: Entry | None = None
     subdags_with_run: frozenset[str] = frozenset()

@@ -35,6 +35,7 @@ class Task:
     """In Airflow 2, clearing it clears tasks of another DAG too."""
     mapped_group: str | None
     """Within a mapped group, each index depends only on the same index of its parents."""
+    retries: int
 
     def runs_on(self, logical_date: datetime | None) -> bool:
         if logical_date is None:
@@ -50,6 +51,12 @@ class Structure:
     dynamic_tasks: frozenset[str]
     """Those that may need more than one row."""
     producers: frozenset[str]
+    subdags: Mapping[str, "Structure"]
+    """By DAG id, at any depth. Airflow 2 stores a SubDAG only inside its parent."""
+
+    @property
+    def size(self) -> int:
+        return len(self.tasks) + sum(len(each.tasks) for each in self.subdags.values())
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,9 +73,22 @@ class RunStructure:
     current: Structure | None = None
     """The newest of these or, if there is none, the DAG as it is today."""
     unjudged: str | None = None
-    """Why there are no versions."""
+    """Why there are no versions, or not all."""
     version_ids: frozenset[str] = frozenset()
     """Every version that the run or one of its tries names."""
+    presumed: str | None = None
+    """Why the run may never have had all the rows that `versions` call for."""
+    may_be_outdated: bool = False
+    """The run may come from an edit of the DAG that the database has yet to show."""
+    is_subdag: bool = False
+
+    @property
+    def names_every_task(self) -> bool:
+        return bool(self.versions) and not (self.unjudged or self.presumed)
+
+    def producers_of(self, task_ids: Iterable[str]) -> set[str]:
+        forms = (each.structure.tasks.get(name) for name in task_ids for each in self.versions)
+        return {name for task in forms if task for name in producers(task.length)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,7 +163,17 @@ def _structure(document: Any) -> Structure:
         bool(dag.get("dagrun_timeout")),
         frozenset(name for name, task in tasks.items() if task.is_mapped or task.loop),
         frozenset(name for task in tasks.values() for name in producers(task.length)),
+        dict(_subdags(operators)),
     )
+
+
+def _subdags(operators: list[Any]) -> Iterator[tuple[str, Structure]]:
+    for operator in operators:
+        if dag := operator.get("subdag"):
+            dag = dag.get("__var", dag)
+            subdag = _structure({"dag": dag})
+            yield dag["_dag_id"], subdag
+            yield from subdag.subdags.items()
 
 
 def _enclosing_groups(group: Any, outer: tuple[Any, ...]) -> Iterator[tuple[str, tuple[Any, ...]]]:
@@ -178,6 +208,7 @@ def _task(fields: Any, dag: Any, groups: tuple[Any, ...], upstream: list[str]) -
         is_empty=bool(fields.get("_is_empty")),
         clears_other_dags="subdag" in fields or fields.get("_task_type") == "ExternalTaskMarker",
         mapped_group=mapped_groups[0]["_group_id"] if mapped_groups and len(inputs) == 1 else None,
+        retries=retries if isinstance(retries := fields.get("retries"), int) else 0,
     )
 
 

@@ -104,6 +104,7 @@ class LossView(IncidentView[LossEvidence]):
         work = self.evidence.get("work")
         return known(
             ("Cause", self.term(self.incident.cause)),
+            ("Or else", "possible_db_clean" in self.evidence and self.term(Cause.DB_CLEAN_CASCADE)),
             ("Outcome", self._outcome()),
             ("Had it finished?", self._had_finished()),
             ("Since then", work and words.sentence(WORK_WORDS[Work(work)])),
@@ -126,6 +127,7 @@ class LossView(IncidentView[LossEvidence]):
         if seen := self.evidence["last_seen"]:
             state = f", {words.state(seen['state'])}" if seen["state"] else ""
             yield seen["at"], f"The row was last seen{state}{_try(seen['try_number'])}"
+        yield self.evidence.get("possible_db_clean"), "A db clean began"
         yield run["end_date"], f"The run ended: {run['state']}"
 
     def advice(self) -> list[str]:

@@ -105,7 +105,8 @@ class Case:
         """Whether nothing shows how far the row had come. Airflow 3.0 and 3.1 log no events."""
         if self.last_success(key):
             return not self.had_succeeded(key)
-        logs_nothing = key.iteration or (3, 0, 0) <= self.release.first < (3, 2, 0)
+        is_unlogged = (3, 0, 0) <= self.release.first < (3, 2, 0) and not self.events_of(key)
+        logs_nothing = key.iteration or is_unlogged
         if not (logs_nothing or key.task_id in self.passed_over):
             return False
         recollection, row = self.recollection, self.remembered(key)

@@ -1,27 +1,45 @@
 """What removed a lost row, from its residue."""
 
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.model import Key
 from ti_watchdog.vanished.terms import Cause
 
-# A clean-up that began longer than this before a loss is not taken for its cause.
+# A clean-up that began longer than this before a loss is at most a possible cause.
 CLEAN_UP_REACH = timedelta(hours=1)
 
 
-def find_cause(case: Case, key: Key) -> Cause:
+class Causes(NamedTuple):
+    likely: Cause
+    possible_clean_up: datetime | None = None
+    """When a `db clean` began that may have deleted the trigger instead."""
+
+
+def find_causes(case: Case, key: Key) -> Causes:
     deferred_at = _deferred_since(case, key)
     if deferred_at is None:
-        return Cause.UNKNOWN
-    trigger_id, first_trigger = case.lost_trigger(key), case.traces.first_trigger
-    lost_by = case.now if case.remembered(key) else case.run.ended_at
-    # `db clean` takes triggers by age, so it would have taken any older one too.
-    if lost_by is None or (trigger_id and first_trigger and first_trigger < trigger_id):
-        return Cause.TRIGGER_CASCADE
-    since = max(deferred_at, lost_by - CLEAN_UP_REACH)
-    is_cleaned = any(since <= at <= lost_by for at in case.traces.clean_ups)
-    return Cause.DB_CLEAN_CASCADE if is_cleaned else Cause.TRIGGER_CASCADE
+        return Causes(Cause.UNKNOWN)
+    since, lost_by = deferred_at, case.run.ended_at
+    if case.recollection and case.remembered(key):
+        since, lost_by = max(since, case.recollection.seen_at - CLEAN_UP_REACH), case.now
+    clean_ups = [at for at in case.traces.clean_ups if since <= at <= (lost_by or case.now)]
+    if not clean_ups or _older_trigger_survives(case, key, deferred_at):
+        return Causes(Cause.TRIGGER_CASCADE)
+    if lost_by and lost_by - max(clean_ups) <= CLEAN_UP_REACH:
+        return Causes(Cause.DB_CLEAN_CASCADE)
+    # Nothing dates the loss: it came with the deferral, or with the clean-up.
+    return Causes(Cause.TRIGGER_CASCADE, max(clean_ups))
+
+
+def _older_trigger_survives(case: Case, key: Key, deferred_at: datetime) -> bool:
+    """`db clean` takes triggers by age, in every DAG, so it would have taken that one too."""
+    if (first := case.traces.first_trigger) is None:
+        return False
+    if trigger_id := case.lost_trigger(key):
+        return first.id < trigger_id
+    return first.at is not None and first.at < deferred_at
 
 
 def _deferred_since(case: Case, key: Key) -> datetime | None:

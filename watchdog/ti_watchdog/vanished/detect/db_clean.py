@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
+from ti_watchdog.metadb.release import Release
 from ti_watchdog.vanished.detect.case import STARTS_EARLY, Case
 from ti_watchdog.vanished.detect.claims import Doubt, Excuse, Unjudged
 from ti_watchdog.vanished.model import NO_STATE, UNMAPPED, Key
@@ -11,8 +12,14 @@ from ti_watchdog.vanished.terms import Removal
 # `db clean` commits a run's rows before the run itself.
 CLEAN_UP_DURATION = timedelta(minutes=15)
 OLD_RUN = timedelta(days=1)
+# `--dag-ids` and `--exclude-dag-ids`. Whether they were given is not readable either.
+WITH_DAG_FILTER = Release((3, 2, 0), None)
 
 MAYBE_CLEANED = Doubt("A clean-up ran after the run ended, and may have reached this row.")
+ONLY_IF_FILTERED = Doubt(
+    "A clean-up ran after the run ended, but it left this row's events and older rows of other "
+    "DAGs. It took this row only if it was limited to some DAGs and tables."
+)
 CLEANING = Doubt("A clean-up has just begun, and may be about to delete this old run.")
 AGED_OUT = Unjudged("rows are missing, and it is older than the oldest entry of the log")
 
@@ -32,8 +39,13 @@ def db_clean_excuse(case: Case, key: Key) -> Excuse:
         return None
     if not is_logged:
         return MAYBE_CLEANED if case.remembered(key) else AGED_OUT
+    is_unlikely = _needs_two_filters(case, key)
     if case.ended_deferred(key) and not _was_marked_since(case, key):
-        return None if _child_never_ran(case, key) else MAYBE_CLEANED
+        has_timeout = case.structure.current and case.structure.current.has_timeout
+        is_lost = _child_never_ran(case, key) or (is_unlikely and not has_timeout)
+        return None if is_lost else MAYBE_CLEANED
+    if is_unlikely:
+        return ONLY_IF_FILTERED
     return Removal.DB_CLEAN if _started_before_survivors(case, key) else MAYBE_CLEANED
 
 
@@ -54,14 +66,26 @@ def _is_log_pruned(case: Case, moment: datetime) -> bool:
 
 
 def _earlier_row_survives(case: Case, key: Key) -> bool:
-    if _earlier_parent_survives(case, key):
-        return True
-    started_after = case.born_after
+    """Among the DAGs that the clean-up must have covered to take this row."""
+    survivors = [case.first_start, case.traces.earlier_runs_started]
+    started_after = _started_after(case, key)
+    if not case.release.overlaps(WITH_DAG_FILTER):
+        survivors.append(case.traces.other_dags_started)
+    elif not case.ended_deferred(key):
+        started_after = case.born_after  # This DAG's log alone may have been pruned.
+    return _earlier_parent_survives(case, key) or any(s and s < started_after for s in survivors)
+
+
+def _needs_two_filters(case: Case, key: Key) -> bool:
+    """A clean-up with a DAG filter spares other DAGs' rows, but prunes this DAG's log too."""
+    elsewhere = case.traces.other_dags_started
+    return bool(elsewhere and _logged_start(case, key) and elsewhere < _started_after(case, key))
+
+
+def _started_after(case: Case, key: Key) -> datetime:
     # In a pruned log the first `running` that is left may be a resumption.
-    if (start := _logged_start(case, key)) and not _is_log_pruned(case, case.born_after):
-        started_after = start
-    survivors = (case.first_start, case.traces.earlier_runs_started)
-    return any(start and start < started_after for start in survivors)
+    start = None if _is_log_pruned(case, case.born_after) else _logged_start(case, key)
+    return start or case.born_after
 
 
 def _earlier_parent_survives(case: Case, key: Key) -> bool:

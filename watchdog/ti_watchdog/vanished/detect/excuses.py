@@ -16,11 +16,13 @@ SAME_REQUEST = timedelta(seconds=2)
 RECENT_SIGHTING = timedelta(minutes=2)
 
 UNNAMED_DELETE = Doubt("Someone deleted task instances in the UI; the log does not say which.")
+LEFT_THE_DAG = Doubt("The task has left the DAG, so Airflow 2's SLA check may have deleted it.")
 
 
 def find_excuse(case: Case, key: Key) -> Excuse:
     excuses = [_superseded(case, key), _no_longer_mapped(case, key), db_clean_excuse(case, key)]
-    if case.is_airflow_2:
+    # Those may have come before an upgrade, unless a poll has seen the row since.
+    if case.is_airflow_2 or (case.run.began_on_airflow_2 and not case.remembered(key)):
         excuses += [_task_removed(case, key), _subdag_deleted(case, key), _ui_delete(case, key)]
     found = [excuse for excuse in excuses if excuse]
     return min(found, key=lambda excuse: not isinstance(excuse, Removal), default=None)
@@ -53,11 +55,14 @@ def _no_longer_mapped(case: Case, key: Key) -> Excuse:
 
 def _task_removed(case: Case, key: Key) -> Excuse:
     """The SLA check deletes the unsuccessful rows of tasks that have left the DAG."""
-    row = case.remembered(key)
-    has_left = case.structure.current and not case.task(key.task_id)
-    if has_left and not (row and row.state == "success") and not case.lost_trigger(key):
-        return Removal.TASK_REMOVED
-    return None
+    if not case.structure.current or case.task(key.task_id) or case.lost_trigger(key):
+        return None
+    if row := case.remembered(key):
+        return None if row.state == "success" else Removal.TASK_REMOVED
+    last_events = {event.name for event in case.events_of(key)[-1:]}
+    if "success" in last_events and case.had_succeeded(key):
+        return None
+    return LEFT_THE_DAG if last_events & {"running", "deferred"} else Removal.TASK_REMOVED
 
 
 def _subdag_deleted(case: Case, key: Key) -> Excuse:

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from ti_watchdog.vanished.detect.catch_up import CaughtUp, Timeline
 from ti_watchdog.vanished.detect.claims import Claim, Claims
 from ti_watchdog.vanished.lengths import evaluate, producers
-from ti_watchdog.vanished.model import FINISHED, UNMAPPED, Indexes, Key, Rows, Run
+from ti_watchdog.vanished.model import UNMAPPED, Indexes, Key, Rows, Run, first_start
 from ti_watchdog.vanished.structure import RunStructure, Structure, Task
 from ti_watchdog.vanished.terms import Witness
 
@@ -17,6 +18,9 @@ IN_FIRST_VERSION = Claim(
 IN_REWRITTEN_VERSION = Claim(
     Witness.STRUCTURE, "The run's DAG version has this task, but was rewritten since.", False
 )
+IN_STORED_DAG = Claim(
+    Witness.STRUCTURE, "The stored DAG has this task, but its file may have just changed.", False
+)
 GAP = Claim(Witness.RESIDUE, "A higher map index has a row.")
 ADDED_LATER = "a task that only its later DAG versions have has no row"
 
@@ -26,6 +30,8 @@ class Expectation:
     claims: Claims = field(default_factory=dict)
     undecided: set[str] = field(default_factory=set)
     """Tasks that may lack a row for all that the structure can tell. The log may know."""
+    unproven: set[Key] = field(default_factory=set)
+    """Rows that the structure calls for today, but that the run may never have had."""
     unjudged: str | None = None
 
 
@@ -34,12 +40,13 @@ def expect(
     indexes: Indexes,
     structure: RunStructure,
     sizes: Mapping[str, int],
-    rows: Rows | None = None,
+    timeline: Timeline | None = None,
     born_at: datetime | None = None,
 ) -> Expectation:
-    """Without `rows` every length is taken at its word, which may claim too much, never less."""
+    """With no `timeline` each length is taken at its word: that claims too much, never less."""
     expectation = Expectation(unjudged=structure.unjudged)
-    witness = _Witness(run, indexes, structure, sizes, rows, born_at or run.born_at, expectation)
+    born = born_at or run.born_at
+    witness = _Witness(run, indexes, structure, sizes, timeline, born, expectation)
     mapped = set()
     for (task_id, iteration), held in indexes.items():
         if (highest := max(held)) != UNMAPPED:
@@ -59,9 +66,12 @@ def expect(
     return expectation
 
 
-def birth_of(run: Run, first_start: datetime | None) -> datetime | None:
+def birth_of(run: Run, rows: Rows) -> datetime | None:
     """The earliest moment at which this run, and not a namesake, is known to have existed."""
-    return min(filter(None, (run.born_at, first_start)), default=None)
+    dates = [run.born_at, first_start(rows)]
+    if run.born_at is None:
+        dates += [run.updated_at, *(row.end_date or row.updated_at for row in rows.values())]
+    return min(filter(None, dates), default=None)
 
 
 class _Witness:
@@ -71,15 +81,16 @@ class _Witness:
         indexes: Indexes,
         structure: RunStructure,
         sizes: Mapping[str, int],
-        rows: Rows | None,
+        timeline: Timeline | None,
         born: datetime | None,
         expectation: Expectation,
     ) -> None:
         self._run = run
         self._indexes = indexes
+        self._structure = structure
         self._versions = structure.versions
         self._sizes = sizes
-        self._rows = rows
+        self._timeline = timeline
         self._expectation = expectation
         self._rewritten_at = max(
             (at for each in self._versions if (at := each.changed_at) and (not born or at > born)),
@@ -124,24 +135,34 @@ class _Witness:
         if self._rewritten_at and not self._indexes:
             claim = IN_REWRITTEN_VERSION  # Airflow rewrites a version that no row refers to.
         length = self._length(tasks)
-        is_known = length and self._has_caught_up(key, tasks, set())
-        for index in range(length or 0) if is_known else (UNMAPPED,):
-            self._expectation.claims[key._replace(map_index=index)] = [claim]
+        is_known = length and self._caught_up(key, tasks, set()) is CaughtUp.SURELY
+        self._claim(key, range(length or 0) if is_known else (UNMAPPED,), claim)
 
     def _examine_length(self, key: Key, tasks: list[Task], held: set[int]) -> None:
         length = self._length(tasks)
         if length is None or self._rewritten_at or len(self._versions) > 1:
             self._expectation.undecided.add(key.task_id)
-        absent = set(range(length or 0)) - held
-        is_certain = self._has_caught_up(key, tasks, held) if absent else None
-        if absent and is_certain is None:
-            self._expectation.undecided.add(key.task_id)
-        elif absent:
-            claim = Claim(
-                Witness.STRUCTURE, f"The task expands to {length} rows.", bool(is_certain)
-            )
-            for index in absent:
-                self._expectation.claims.setdefault(key._replace(map_index=index), []).append(claim)
+        if not (absent := set(range(length or 0)) - held):
+            return
+        caught_up = self._caught_up(key, tasks, held)
+        if caught_up is CaughtUp.NOT_KNOWN:
+            self._leave_open(key, absent)
+        else:
+            reason = f"The task expands to {length} rows."
+            self._claim(key, absent, Claim(Witness.STRUCTURE, reason, caught_up is CaughtUp.SURELY))
+
+    def _claim(self, key: Key, indexes: Iterable[int], claim: Claim) -> None:
+        if self._structure.presumed:
+            self._expectation.unjudged = self._structure.presumed
+            self._leave_open(key, indexes)
+            return
+        claim = IN_STORED_DAG if self._structure.may_be_outdated else claim
+        for index in indexes:
+            self._expectation.claims.setdefault(key._replace(map_index=index), []).append(claim)
+
+    def _leave_open(self, key: Key, indexes: Iterable[int]) -> None:
+        self._expectation.undecided.add(key.task_id)
+        self._expectation.unproven.update(key._replace(map_index=index) for index in indexes)
 
     def _length(self, tasks: list[Task]) -> int | None:
         lengths = [n for task in tasks if (n := evaluate(task.length, self._sizes)) is not None]
@@ -152,28 +173,8 @@ class _Witness:
         )
         return min(lengths) if len(lengths) == len(tasks) and not in_loop else None
 
-    def _has_caught_up(self, key: Key, tasks: list[Task], held: set[int]) -> bool | None:
-        """Whether the rows were made for today's length: surely, probably (False), or unknown.
-
-        A producer that ran again, or an edit of the DAG, changes the length at once, but Airflow
-        adds the new indexes only when it next schedules one of the task's rows.
-        """
-        if self._rows is None:
-            return True
-        names = {name for task in tasks for name in producers(task.length)}
-        rows = (self._rows[key._replace(map_index=index)] for index in held)
-        starts = sorted(start for row in rows if (start := row.start_date))
-        changes = [self._rewritten_at]
-        for source, row in self._rows.items():
-            if source.task_id in names:
-                if row.state not in FINISHED:
-                    return None
-                # A producer that was lost and made anew is on its first try again.
-                is_younger = starts and row.start_date and starts[0] < row.start_date
-                if row.try_number > 1 or source.map_index != UNMAPPED or is_younger:
-                    changes.append(row.end_date or row.updated_at)
-        changed_at = max(filter(None, changes), default=None)
-        if changed_at is None:
-            return True
-        are_later = [start >= changed_at for start in starts]
-        return all(are_later) if any(are_later) else None
+    def _caught_up(self, key: Key, tasks: list[Task], held: set[int]) -> CaughtUp:
+        if self._timeline is None:
+            return CaughtUp.SURELY
+        keys = (key._replace(map_index=index) for index in held)
+        return self._timeline.caught_up(tasks, keys, self._rewritten_at)

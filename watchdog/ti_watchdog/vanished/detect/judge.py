@@ -6,7 +6,7 @@ from datetime import datetime
 
 from ti_watchdog.incident import Confidence
 from ti_watchdog.vanished.detect.case import Case
-from ti_watchdog.vanished.detect.cause import find_cause
+from ti_watchdog.vanished.detect.cause import find_causes
 from ti_watchdog.vanished.detect.claims import Claim, Claims, Doubt, Unjudged
 from ti_watchdog.vanished.detect.excuses import find_excuse
 from ti_watchdog.vanished.detect.memory import was_made_anew
@@ -18,6 +18,8 @@ MADE_ANEW = Claim(Witness.MEMORY, "The row has a new id, and no retry or clear a
 LOGGED = Claim(Witness.RESIDUE, "The log has events of this row.")
 ARCHIVED = Claim(Witness.RESIDUE, "Earlier tries of this row survive.")
 TRIGGER_GONE = Claim(Witness.RESIDUE, "The trigger that it was deferred on is gone too.")
+VERSION_DELETED = "The run's DAG version was deleted. On Airflow 3.0 that deletes its rows too."
+CLEANED_SINCE = "A db clean ran after the row deferred, and may have deleted its trigger."
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +29,7 @@ class Loss:
     cause: Cause
     witnesses: tuple[Witness, ...]
     reasons: tuple[str, ...]
+    possible_clean_up: datetime | None = None
 
 
 @dataclass(slots=True)
@@ -119,10 +122,16 @@ def _loss(case: Case, key: Key, claims: list[Claim], doubt: Doubt | None) -> Los
         claims = [*claims, TRIGGER_GONE]
     is_confirmed = doubt is None and any(claim.is_certain for claim in claims)
     reasons = [claim.reason for claim in claims] + ([doubt.reason] if doubt else [])
+    cause, possible_clean_up = find_causes(case, key)
+    if possible_clean_up:
+        reasons.append(CLEANED_SINCE)
+    if cause is Cause.UNKNOWN and case.run.has_lost_its_version:
+        reasons.append(VERSION_DELETED)
     return Loss(
         key,
         Confidence.CONFIRMED if is_confirmed else Confidence.SUSPECTED,
-        find_cause(case, key),
+        cause,
         tuple(each for each in Witness if any(claim.witness is each for claim in claims)),
         tuple(dict.fromkeys(reasons)),
+        possible_clean_up,
     )

@@ -229,5 +229,6 @@ class _Planner:
     def _unasked_rows(self) -> set[Key]:
         """Rows that come back with the lost ones, though nobody asked for their work."""
         with_gap = {key.task_id for key in self._chosen.gaps}
-        indexes = {key for key in self._case.expectation.claims if key.task_id in with_gap}
+        expectation = self._case.expectation
+        indexes = {k for k in (*expectation.claims, *expectation.unproven) if k.task_id in with_gap}
         return (indexes - self._damage.lost) | set(map(Key, self._created - self._lost_tasks))

@@ -22,6 +22,11 @@ def require_a_way(case: Case, lost_tasks: Set[str], changes_code: bool) -> None:
             f"The DAG no longer has {named(dropped)}, so Airflow cannot create its row. "
             "If its work is still needed, do it by hand."
         )
+    if case.structure.is_subdag:
+        raise CannotPlanError(
+            "This run is a SubDAG's, and no steps have been tried on one. "
+            "Start a new run of the parent DAG, or mend this one by hand."
+        )
     if case.is_airflow_2 and case.run.run_type == "backfill":
         raise CannotPlanError(
             "Airflow 2's scheduler does not run a backfill's tasks, so a clear would leave this "

@@ -1,7 +1,7 @@
 """Screens many runs cheaply, and reads all the evidence of the few that may lack a row."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -11,7 +11,8 @@ from ti_watchdog.metadb.jobs import live_jobs
 from ti_watchdog.metadb.release import identify_release
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.vanished.detect.case import Case
-from ti_watchdog.vanished.detect.expected import birth_of, expect
+from ti_watchdog.vanished.detect.catch_up import Timeline
+from ti_watchdog.vanished.detect.expected import Expectation, birth_of, expect
 from ti_watchdog.vanished.detect.judge import lacks_row
 from ti_watchdog.vanished.detect.memory import Difference, Recollection, compare
 from ti_watchdog.vanished.detect.passed_over import passed_over
@@ -26,6 +27,7 @@ from ti_watchdog.vanished.model import (
 )
 from ti_watchdog.vanished.read import log
 from ti_watchdog.vanished.read.assets import read_consumers
+from ti_watchdog.vanished.read.events import EventSearch
 from ti_watchdog.vanished.read.rows import (
     Detail,
     PackedRows,
@@ -33,8 +35,10 @@ from ti_watchdog.vanished.read.rows import (
     read_rows,
     tries_in_history,
 )
-from ti_watchdog.vanished.read.structures import StructureReader, read_sizes
+from ti_watchdog.vanished.read.sizes import read_sizes
+from ti_watchdog.vanished.read.structures import StructureReader
 from ti_watchdog.vanished.read.traces import read_traces
+from ti_watchdog.vanished.residue import Event
 
 LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
 
@@ -43,6 +47,15 @@ class Screening(NamedTuple):
     may_lack_rows: bool
     unjudged: str | None
     row_count: int
+
+
+class _Undecided(NamedTuple):
+    """A run of which only the log can tell whether it lacks a row."""
+
+    run: Run
+    indexes: Indexes
+    tasks: set[str]
+    names_every_task: bool
 
 
 class CaseReader:
@@ -59,17 +72,20 @@ class CaseReader:
         structures = self._structures.read(snapshot, runs, rows)
         sizes = read_sizes(snapshot, structures)
         screenings = {}
-        undecided: defaultdict[str, list[tuple[Run, Indexes, set[str]]]] = defaultdict(list)
+        undecided: defaultdict[tuple[str, bool], list[_Undecided]] = defaultdict(list)
         for run in runs:
-            indexes = unpack_indexes(rows[run.ref.id].text)
-            expectation = expect(run, indexes, structures[run.ref.id], sizes[run.ref.id])
+            indexes, structure = unpack_indexes(rows[run.ref.id].text), structures[run.ref.id]
+            expectation = expect(run, indexes, structure, sizes[run.ref.id])
             screenings[run.ref.id] = Screening(
                 bool(expectation.claims), expectation.unjudged, sum(map(len, indexes.values()))
             )
-            if expectation.undecided and not expectation.claims:
-                undecided[run.ref.dag_id].append((run, indexes, expectation.undecided))
-        for of_one_dag in undecided.values():
-            for run_id in _runs_with_residue(snapshot, of_one_dag):
+            is_open = expectation.undecided or not structure.names_every_task
+            if is_open and not expectation.claims:
+                undecided[run.ref.dag_id, run.began_on_airflow_2].append(
+                    _Undecided(run, indexes, expectation.undecided, structure.names_every_task)
+                )
+        for alike in undecided.values():
+            for run_id in _runs_with_residue(snapshot, alike):
                 screenings[run_id] = screenings[run_id]._replace(may_lack_rows=True)
         return screenings
 
@@ -86,8 +102,12 @@ class CaseReader:
         packed, structure = by_run[run.ref.id], structures[run.ref.id]
         sizes = read_sizes(snapshot, structures)[run.ref.id]
         rows = unpack_rows(packed.text)
-        indexes, started_at = indexes_of(rows), first_start(rows)
-        born_at = birth_of(run, started_at)
+        indexes, born_at = indexes_of(rows), birth_of(run, rows)
+
+        def expect_by(events: Mapping[Key, Sequence[Event]]) -> Expectation:
+            timeline = Timeline(structure, rows, events)
+            return expect(run, indexes, structure, sizes, timeline, born_at)
+
         case = Case(
             now=snapshot.now,
             release=identify_release(snapshot.schema, self._settings.airflow.release),
@@ -97,9 +117,9 @@ class CaseReader:
             indexes=indexes,
             fingerprint=packed.fingerprint,
             newest_update=packed.newest_update,
-            first_start=started_at,
+            first_start=first_start(rows),
             structure=structure,
-            expectation=expect(run, indexes, structure, sizes, rows, born_at),
+            expectation=expect_by({}),
             recollection=recollection,
             difference=compare(recollection.rows, rows) if recollection else Difference(),
             dag=self._structures.dag_today(snapshot, run, structure),
@@ -110,15 +130,22 @@ class CaseReader:
             and not case.difference.needs_evidence
             and all(key in settled for key in case.expectation.claims)
         )
-        return case if is_settled else self._with_residue(snapshot, case)
+        if is_settled:
+            return case
+        case = self._with_residue(snapshot, case)
+        return replace(case, expectation=expect_by(case.events)) if sizes else case
 
     def _with_residue(self, snapshot: Snapshot, case: Case) -> Case:
         run, difference = case.run, case.difference
         keys = [*case.expectation.claims, *difference.gone, *difference.replaced]
-        tasks = sorted({key.task_id for key in keys} | case.expectation.undecided)
+        search = EventSearch(snapshot, [run], case.born_at, not case.structure.names_every_task)
+        in_question = {key.task_id for key in keys} | case.expectation.undecided
+        if not case.structure.names_every_task:
+            in_question |= _without_a_row(search.tasks(), [case.indexes])
+        tasks = sorted(in_question)
         triggers = {row.trigger_id for key in keys if (row := case.remembered(key))}
         subdags = [name for name in tasks if (task := case.task(name)) and task.is_subdag]
-        events = log.task_events(snapshot, run, tasks, case.born_at)
+        events = search.events(in_question | case.structure.producers_of(tasks))
         case = replace(
             case,
             events=events,
@@ -142,15 +169,21 @@ class CaseReader:
         return case
 
 
-def _runs_with_residue(
-    snapshot: Snapshot, of_one_dag: Sequence[tuple[Run, Indexes, set[str]]]
-) -> list[int]:
-    runs = [run for run, _, _ in of_one_dag]
-    tasks = set().union(*(undecided for _, _, undecided in of_one_dag))
-    since = min(run.born_after or LONG_AGO for run in runs)
-    logged = log.logged_keys(snapshot, runs, sorted(tasks), since)
+def _runs_with_residue(snapshot: Snapshot, alike: Sequence[_Undecided]) -> list[int]:
+    runs = [each.run for each in alike]
+    unnamed = [each.indexes for each in alike if not each.names_every_task]
+    search = EventSearch(snapshot, runs, min(r.born_after or LONG_AGO for r in runs), bool(unnamed))
+    tasks = set().union(*(each.tasks for each in alike))
+    if unnamed:
+        tasks |= _without_a_row(search.tasks(), unnamed)
+    logged = search.keys(tasks)
     return [
         run.ref.id
-        for run, indexes, _ in of_one_dag
+        for run, indexes, *_ in alike
         if any(lacks_row(key, indexes) for key in logged.get(run.ref.id, ()))
     ]
+
+
+def _without_a_row(tasks: set[str], runs: Iterable[Indexes]) -> set[str]:
+    """In one of the runs at least."""
+    return set().union(*(tasks - {task_id for task_id, _ in indexes} for indexes in runs))

@@ -1,47 +1,14 @@
-"""Airflow's `log` table, which outlives a row. Its `extra` column is never read."""
+"""What Airflow's `log` table says was done to runs. Its `extra` column is never read."""
 
-from collections.abc import Collection, Sequence
-from datetime import datetime, timedelta
+from collections.abc import Collection
+from datetime import datetime
 
-from ti_watchdog.metadb.packed import FIELD, pack, read_packed
-from ti_watchdog.metadb.schema import Schema
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import as_utc
-from ti_watchdog.vanished.model import Key, Run, RunName
-from ti_watchdog.vanished.residue import CLEARS, Entry, Event, Operation
+from ti_watchdog.vanished.model import Run, RunName
+from ti_watchdog.vanished.residue import CLEARS, Entry, Operation
 
-LIFECYCLE = [
-    "running",
-    "deferred",
-    "success",
-    "failed",
-    "skipped",
-    "up_for_retry",
-    "up_for_reschedule",
-    "awaiting_input",
-]
-# Events only ever add evidence, so a run that has more is still judged soundly on these.
-MOST_EVENTS = 60_000
 MOST_OPERATIONS = 1000
-# A task can outlive its run, and Airflow's clock can be ahead of the server's.
-LATE_EVENTS = timedelta(hours=6)
-
-# A request's audit row has no map index, even where its event is called `success`.
-TASK_EVENTS = """
-SELECT COUNT(*), {packed} FROM (
-    SELECT dttm, event, {try_number} AS try_number, map_index, task_id FROM log {index}
-    WHERE dag_id = :dag_id AND task_id IN :tasks AND {run_column} = :run
-      AND dttm BETWEEN :since AND :until AND event IN :events AND map_index IS NOT NULL
-    LIMIT :most) e
-"""
-"""For a run that may have lost a row: the logged events of the tasks in question."""
-
-LOGGED_KEYS = """
-SELECT DISTINCT {run_column}, task_id, map_index FROM log {index}
-WHERE dag_id = :dag_id AND task_id IN :tasks AND {run_column} IN :runs
-  AND dttm BETWEEN :since AND :until AND event IN :events AND map_index IS NOT NULL
-"""
-"""Where a DAG's structure cannot say which rows a run had: those that the log names."""
 
 LAST_MARKED = """
 SELECT task_id, MAX(dttm) FROM log
@@ -87,62 +54,6 @@ JOIN dag_run dr ON dr.dag_id = l.dag_id AND dr.execution_date = l.execution_date
 WHERE l.id > :after AND l.id <= :through
 """
 """When the log has grown and has no run ids: the runs with the dates that it names."""
-
-
-def task_events(
-    snapshot: Snapshot, run: Run, tasks: Collection[str], since: datetime
-) -> dict[Key, list[Event]]:
-    """Oldest first. `since` leaves out a deleted run that had the same name."""
-    if not tasks:
-        return {}
-    schema = snapshot.schema
-    sql = TASK_EVENTS.format(
-        packed=pack(snapshot, "dttm", "event", "try_number", "map_index", "task_id"),
-        try_number="COALESCE(try_number, -1)" if schema.has("log", "try_number") else "-1",
-        run_column=_run_column(schema),
-        index=schema.using("idx_log_task_instance"),
-    )
-    found = read_packed(
-        snapshot,
-        sql,
-        dag_id=run.ref.dag_id,
-        tasks=list(tasks),
-        run=_run_value(schema, run),
-        since=since,
-        until=_until(snapshot, [run]),
-        events=LIFECYCLE,
-        most=MOST_EVENTS,
-    )
-    events: dict[Key, list[Event]] = {}
-    for record in found:
-        at, name, tries, index, task_id = record.split(FIELD)
-        event = Event(as_utc(at), name, int(tries) if tries != "-1" else None)
-        events.setdefault(Key(task_id, int(index)), []).append(event)
-    return {key: sorted(each, key=lambda event: event.at) for key, each in events.items()}
-
-
-def logged_keys(
-    snapshot: Snapshot, runs: Sequence[Run], tasks: Collection[str], since: datetime
-) -> dict[int, set[Key]]:
-    """By `dag_run.id`, for runs of one DAG."""
-    schema = snapshot.schema
-    by_value = {_run_value(schema, run): run.ref.id for run in runs}
-    rows = snapshot.rows(
-        LOGGED_KEYS.format(
-            run_column=_run_column(schema), index=schema.using("idx_log_task_instance")
-        ),
-        dag_id=runs[0].ref.dag_id,
-        tasks=list(tasks),
-        runs=list(by_value),
-        since=since,
-        until=_until(snapshot, runs),
-        events=LIFECYCLE,
-    )
-    keys: dict[int, set[Key]] = {}
-    for value, task_id, index in rows:
-        if run := by_value.get(value if schema.has("log", "run_id") else as_utc(value)):
-            keys.setdefault(run, set()).add(Key(task_id, index))
-    return keys
 
 
 def last_marked(snapshot: Snapshot, run: Run, tasks: Collection[str]) -> dict[str, datetime]:
@@ -197,18 +108,3 @@ def runs_logged(snapshot: Snapshot, after: int, through: int) -> set[RunName]:
 def _entry(snapshot: Snapshot, sql: str, **parameters: object) -> Entry | None:
     rows = snapshot.rows(sql, **parameters)
     return Entry(rows[0][0], as_utc(rows[0][1])) if rows else None
-
-
-def _until(snapshot: Snapshot, runs: Sequence[Run]) -> datetime:
-    """Before Airflow 2.10 the log has no index by run, and only its dates can bound a search."""
-    if snapshot.schema.has("log", "try_number"):
-        return snapshot.now + LATE_EVENTS
-    return max(run.ended_at or snapshot.now for run in runs) + LATE_EVENTS
-
-
-def _run_column(schema: Schema) -> str:
-    return "run_id" if schema.has("log", "run_id") else "execution_date"
-
-
-def _run_value(schema: Schema, run: Run) -> str | datetime | None:
-    return run.ref.run_id if schema.has("log", "run_id") else run.logical_date

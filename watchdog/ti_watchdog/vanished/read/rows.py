@@ -131,6 +131,9 @@ def row_fields(snapshot: Snapshot, detail: Detail) -> list[str]:
         ]
     if detail is Detail.DATES:
         fields += map(text_or_empty, ("ti.start_date", "ti.end_date", "ti.updated_at"))
+        has_schedule = snapshot.schema.has("task_instance", "scheduled_dttm")
+        fields.append(text_or_empty("ti.scheduled_dttm") if has_schedule else "''")
+        fields.append("COALESCE(ti.max_tries, -1)")
     return [*fields, snapshot.schema.map_index, snapshot.schema.iteration, "ti.task_id"]
 
 

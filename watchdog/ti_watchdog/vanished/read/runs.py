@@ -19,7 +19,8 @@ SELECT COUNT(*), {packed} FROM dag_run {index} WHERE state = 'running' OR state 
 
 RUNS = """
 SELECT id, dag_id, run_id, state, run_type, {logical_date}, start_date, end_date, updated_at,
-       queued_at, {created_at}, {clear_number}, {version}, {bundle_version} IS NOT NULL
+       queued_at, {created_at}, {clear_number}, {version}, {bundle_version} IS NOT NULL,
+       {triggered_by}
 FROM dag_run WHERE id IN :ids
 """
 """For runs that are new, changed or audited: their state, dates and DAG version."""
@@ -94,19 +95,30 @@ def read_runs(snapshot: Snapshot, ids: Collection[int]) -> list[Run]:
         clear_number=schema.column_or_null("dag_run", "clear_number"),
         version="created_dag_version_id || ''" if schema.has_versions else "dag_hash",
         bundle_version=schema.column_or_null("dag_run", "bundle_version"),
+        triggered_by=schema.column_or_null("dag_run", "triggered_by"),
     )
-    return [_run(row) for row in snapshot.rows(sql, ids=list(ids))]
+    return [_run(row, schema) for row in snapshot.rows(sql, ids=list(ids))]
 
 
-def _run(row: Sequence[Any]) -> Run:
+def _run(row: Sequence[Any], schema: Schema) -> Run:
     logical, start, end, updated, queued, created = map(as_utc, row[5:11])
-    clear_number, version, is_pinned = row[11:]
-    born = min(filter(None, (created, queued, start)), default=None)
+    clear_number, version, is_pinned, triggered_by = row[11:]
+    # `dags test` passes the logical date off as the start.
+    true_start = None if start == logical and not queued else start
+    born = min(filter(None, (created, queued, true_start)), default=None)
     is_first_birth = created or clear_number == 0
     born_after = born if is_first_birth else min(filter(None, (born, logical)), default=None)
-    dates = logical, start, end, updated, born, born_after
-    ref = RunRef(*row[:3])
-    return Run(ref, row[3], row[4], *dates, bool(clear_number), version, bool(is_pinned), queued)
+    return Run(
+        RunRef(*row[:3]),
+        *(row[3], row[4], logical, start, end, updated, born, born_after),
+        was_cleared=bool(clear_number),
+        version=version,
+        is_pinned=bool(is_pinned),
+        queued_at=queued,
+        # Airflow 3 says who triggered each run of its own, and leaves migrated ones blank.
+        began_on_airflow_2=not (schema.has_versions and (version or triggered_by)),
+        is_test=triggered_by == "TEST",
+    )
 
 
 def read_glances(snapshot: Snapshot, ids: Collection[int]) -> list[Glance]:

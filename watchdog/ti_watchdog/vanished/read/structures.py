@@ -1,8 +1,8 @@
-"""The DAG versions of runs, and the sizes that their mapped tasks expand over."""
+"""The DAG versions of runs, and how sure it is that a run used them."""
 
 import threading
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -22,9 +22,17 @@ from ti_watchdog.vanished.structure import (
 
 CACHED_TASKS = 50_000
 NO_VERSION = "it has no DAG version, as with runs migrated from Airflow 2"
+VERSION_DELETED = "its DAG version was deleted"
+TEST_RUN = "it is a test run, which may have been given other code than the stored DAG"
+NO_HASH = (
+    "Airflow 2 does not record the code of a backfill or a test run, "
+    "which may have been given only some of the tasks"
+)
 DAG_CHANGED = "its DAG has changed since, and Airflow 2 keeps only the current structure"
 DAG_GONE = "its serialized DAG is gone"
 DAG_UNREADABLE = "its serialized DAG could not be read"
+# A worker makes a SubDAG's run from its own file, and may have an edit before the database has.
+EDIT_LAG = timedelta(minutes=5)
 
 RECORDS_BY_VERSION = """
 SELECT dag_version_id || '', dag_hash, created_at, last_updated FROM serialized_dag
@@ -45,7 +53,10 @@ DAG_SETTINGS = "SELECT max_active_runs, {is_paused}, {is_stale} FROM dag WHERE d
 RECORDS_BY_DAG = (
     "SELECT dag_id, dag_hash, NULL, last_updated FROM serialized_dag WHERE dag_id IN :keys"
 )
-"""For runs that are new, changed or audited: the hashes of their DAGs."""
+"""For runs that are new, changed or audited: the hashes of their DAGs, or of a SubDAG's parents."""
+
+LAST_PARSED = "SELECT last_parsed_time FROM dag WHERE dag_id = :dag_id"
+"""For a SubDAG's run that is under five minutes old: whether its file has been read since."""
 
 DOCUMENT = "SELECT data, data_compressed FROM serialized_dag WHERE {column} = :key"
 """For a hash that is not cached: the serialized DAG. Only its structure is kept."""
@@ -57,32 +68,6 @@ SELECT DISTINCT dr.id, h.dag_version_id || '' FROM dag_run dr
 WHERE dr.id IN :ids AND h.dag_version_id IS NOT NULL {archived}
 """
 """For runs that are new, changed or audited: the DAG versions of their earlier tries."""
-
-SIZES_IN_TASK_MAP = """
-SELECT dr.id, m.task_id, m.length FROM dag_run dr
-JOIN task_map m ON m.dag_id = dr.dag_id AND m.run_id = dr.run_id
-WHERE dr.id IN :ids AND m.task_id IN :tasks AND m.map_index = -1
-"""
-"""For such runs with mapped tasks: the length of what each task expands over."""
-
-# A mapped producer's size is the number of its results. No value is read.
-SIZES_IN_XCOM = """
-SELECT dag_run_id, task_id, CASE WHEN MAX(map_index) >= 0 THEN COUNT(*) ELSE MAX({length}) END
-FROM {table} WHERE dag_run_id IN :ids AND task_id IN :tasks AND "key" = 'return_value'
-GROUP BY dag_run_id, task_id
-"""
-"""For such runs with mapped tasks: how many results there are. No value is read."""
-
-SIZES_IN_XCOM_V2 = """
-SELECT dr.id, ti.task_id,
-       CASE WHEN MAX(ti.region_index) >= 0 THEN COUNT(*) ELSE MAX(x.mapped_length) END
-FROM dag_run dr
-JOIN task_instance ti ON ti.dag_id = dr.dag_id AND ti.run_id = dr.run_id
-JOIN xcom_v2 x ON x.task_instance_id = ti.id AND x."key" = 'return_value'
-WHERE dr.id IN :ids AND ti.task_id IN :tasks AND ti.working_set = TRUE
-GROUP BY dr.id, ti.task_id
-"""
-"""For such runs with mapped tasks: the same count, from Airflow 3.4's table."""
 
 
 class _Record(NamedTuple):
@@ -98,7 +83,7 @@ class StructureReader:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._cache: LRUCache[tuple[str, str], Structure | None] = LRUCache(
-            CACHED_TASKS, lambda each: min(len(each.tasks) + 10, CACHED_TASKS) if each else 1
+            CACHED_TASKS, lambda each: min(each.size + 10, CACHED_TASKS) if each else 1
         )
 
     def read(
@@ -107,10 +92,9 @@ class StructureReader:
         if not runs:
             return {}
         if not snapshot.schema.has_versions:
-            dags = _records(snapshot, RECORDS_BY_DAG, {run.ref.dag_id for run in runs})
-            return {
-                run.ref.id: self._by_hash(snapshot, run, dags.get(run.ref.dag_id)) for run in runs
-            }
+            names = {name for run in runs for name in (run.ref.dag_id, *_parents(run))}
+            dags = _records(snapshot, RECORDS_BY_DAG, names)
+            return {run.ref.id: self._of_airflow_2(snapshot, run, dags) for run in runs}
         named = {run.ref.id: {*rows[run.ref.id].versions, run.version or ""} - {""} for run in runs}
         for run_id, version in _earlier_versions(snapshot, list(named)):
             named[run_id].add(version)
@@ -120,8 +104,8 @@ class StructureReader:
             for dag_id in {run.ref.dag_id for run in runs if not found.keys() & named[run.ref.id]}
         }
         return {
-            run.ref.id: self._by_versions(snapshot, named[run.ref.id], found)
-            or RunStructure((), today[run.ref.dag_id], DAG_GONE if run.version else NO_VERSION)
+            run.ref.id: self._by_versions(snapshot, run, named[run.ref.id], found)
+            or RunStructure((), today[run.ref.dag_id], _why_no_version(run))
             for run in runs
         }
 
@@ -141,18 +125,47 @@ class StructureReader:
             newer = structure.current if is_newer else None
         return DagToday(limit, bool(flags[0]), bool(flags[1]), is_newer, newer)
 
-    def _by_hash(self, snapshot: Snapshot, run: Run, record: _Record | None) -> RunStructure:
-        if record is None:
-            return RunStructure(unjudged=DAG_GONE)
+    def _of_airflow_2(
+        self, snapshot: Snapshot, run: Run, dags: Mapping[str, _Record]
+    ) -> RunStructure:
+        if (record := dags.get(run.ref.dag_id)) is None:
+            return self._of_subdag(snapshot, run, [dags[n] for n in _parents(run) if n in dags])
         structure = self._structure(snapshot, record)
         if structure is None:
             return RunStructure(unjudged=DAG_UNREADABLE)
-        if record.dag_hash != run.version:
-            return RunStructure((), structure, DAG_CHANGED)
-        return RunStructure((Version(structure, record.updated_at),), structure)
+        as_today = RunStructure((Version(structure, record.updated_at),), structure)
+        if record.dag_hash == run.version:
+            return as_today
+        if run.version is None and record.updated_at <= (run.ended_at or record.updated_at):
+            return replace(as_today, presumed=NO_HASH)
+        return RunStructure((), structure, DAG_CHANGED)
+
+    def _of_subdag(self, snapshot: Snapshot, run: Run, parents: list[_Record]) -> RunStructure:
+        """Its run has no hash, so only dates can tie it to what its parent holds today."""
+        for record in parents:
+            parent = self._structure(snapshot, record)
+            if parent is None:
+                return RunStructure(unjudged=DAG_UNREADABLE)
+            if structure := parent.subdags.get(run.ref.dag_id):
+                break
+        else:
+            return RunStructure(unjudged=DAG_GONE)
+        # It begins as running, so only a clear queues it, and that moves its start.
+        born = run.born_after if run.queued_at else run.born_at
+        if born is None or record.updated_at > born:
+            return RunStructure((), structure, DAG_CHANGED, is_subdag=True)
+        may_be_outdated = False
+        if snapshot.now - born < EDIT_LAG:
+            parsed_at: datetime | None = snapshot.value(LAST_PARSED, dag_id=record.key)
+            may_be_outdated = parsed_at is not None and as_utc(parsed_at) < born
+        if run.run_type == "backfill":
+            return RunStructure((Version(structure),), structure, presumed=NO_HASH, is_subdag=True)
+        return RunStructure(
+            (Version(structure),), structure, may_be_outdated=may_be_outdated, is_subdag=True
+        )
 
     def _by_versions(
-        self, snapshot: Snapshot, named: set[str], found: Mapping[str, _Record]
+        self, snapshot: Snapshot, run: Run, named: set[str], found: Mapping[str, _Record]
     ) -> RunStructure | None:
         records = [found[key] for key in named if key in found]
         versions = []
@@ -165,9 +178,17 @@ class StructureReader:
             return None
         current = versions[-1].structure if versions else None
         if len(versions) < len(named):
-            reason = DAG_GONE if len(records) < len(named) else DAG_UNREADABLE
+            reason = _why_no_version(run) if len(records) < len(named) else DAG_UNREADABLE
             return RunStructure((), current, reason, frozenset(named))
-        return RunStructure(tuple(versions), current, None, frozenset(named))
+        # Airflow 3 can give a migrated run's rows a version, and not add that version's tasks.
+        presumed = _why_no_version(run) if run.began_on_airflow_2 else None
+        return RunStructure(
+            tuple(versions),
+            current,
+            VERSION_DELETED if run.has_lost_its_version else None,
+            frozenset(named),
+            presumed=TEST_RUN if run.is_test else presumed,
+        )
 
     def _latest(self, snapshot: Snapshot, dag_id: str) -> Structure | None:
         return self._of_version(snapshot, snapshot.value(LATEST_VERSION, dag_id=dag_id))
@@ -189,35 +210,18 @@ class StructureReader:
         return structure
 
 
-def size_tables(snapshot: Snapshot) -> tuple[str, ...]:
-    """Without these, a lost last index is found only by memory and the log."""
-    return ("xcom_v1", "xcom_v2") if snapshot.schema.has_regions else ("task_map", "xcom")
+def _parents(run: Run) -> list[str]:
+    """The DAGs that may hold this run's as a SubDAG, whose id is always `parent.task`."""
+    parts = run.ref.dag_id.split(".") if run.version is None else []
+    return [".".join(parts[:count]) for count in range(len(parts) - 1, 0, -1)]
 
 
-def read_sizes(
-    snapshot: Snapshot, structures: Mapping[int, RunStructure]
-) -> defaultdict[int, dict[str, int]]:
-    """By run, the size of each producer's output."""
-    producers = {
-        run: names
-        for run, structure in structures.items()
-        if (names := {name for each in structure.versions for name in each.structure.producers})
-    }
-    sizes: defaultdict[int, dict[str, int]] = defaultdict(dict)
-    if not producers:
-        return sizes
-    tasks = sorted(set().union(*producers.values()))
-    queries = {
-        "xcom": SIZES_IN_XCOM.format(table="xcom", length="CAST(NULL AS DECIMAL)"),
-        "task_map": SIZES_IN_TASK_MAP,
-        "xcom_v1": SIZES_IN_XCOM.format(table="xcom_v1", length="mapped_length"),
-        "xcom_v2": SIZES_IN_XCOM_V2,
-    }
-    for table in filter(snapshot.schema.has, size_tables(snapshot)):
-        for run, task_id, size in snapshot.rows(queries[table], ids=list(producers), tasks=tasks):
-            if size is not None:
-                sizes[run][task_id] = int(size)
-    return sizes
+def _why_no_version(run: Run) -> str:
+    if run.has_lost_its_version:
+        return VERSION_DELETED
+    if run.version:
+        return DAG_GONE
+    return TEST_RUN if run.is_test else NO_VERSION
 
 
 def _records(snapshot: Snapshot, sql: str, keys: Collection[str]) -> dict[str, _Record]:

@@ -13,12 +13,15 @@ from ti_watchdog.vanished.residue import (
     DAG_DELETES,
     UI_ROW_DELETES,
     UI_RUN_DELETE,
+    Entry,
     Traces,
 )
 
-# _airflow_deleted__task_instance__20260105100003
-ARCHIVE_TABLE = re.compile(r"_airflow_deleted__task_instance__(\d{14})")
+# _airflow_deleted__task_instance__20260105100003, or with __b2 after it for a batch
+ARCHIVE_TABLE = re.compile(r"_airflow_deleted__task_instance__(\d{14})(?:__b\d+)?")
 EARLIER_RUNS_READ = 3
+NEIGHBOURS_READ = 20
+NEIGHBOURS_ROWS_READ = 2000
 
 EARLIER_RUNS = (
     "SELECT run_id FROM dag_run WHERE dag_id = :dag_id AND id < :id ORDER BY id DESC LIMIT :most"
@@ -30,10 +33,24 @@ SELECT MIN(start_date) FROM task_instance {index} WHERE dag_id = :dag_id AND run
 """
 """For a run that may have lost a row: whether older rows of those runs have survived."""
 
+NEIGHBOURS = """
+SELECT id FROM (SELECT id FROM dag_run WHERE id < :id ORDER BY id DESC LIMIT :most) earlier
+UNION ALL SELECT id FROM (SELECT id FROM dag_run WHERE id > :id ORDER BY id LIMIT :most) later
+"""
+"""For such a run that a clean-up may have reached: the 20 runs before it, and the 20 after."""
+
+EARLIEST_START_ELSEWHERE = """
+SELECT MIN(start_date) FROM (
+    SELECT ti.start_date FROM dag_run dr
+    {join} task_instance ti {index} ON ti.dag_id = dr.dag_id AND ti.run_id = dr.run_id
+    WHERE dr.id IN :ids AND dr.dag_id <> :dag_id LIMIT :most) survivors
+"""
+"""For such a run: whether older rows of other DAGs have survived, among 2,000 at most."""
+
 SURVIVING_TRIGGERS = 'SELECT id FROM "trigger" WHERE id IN :ids'
 """For a missing row that was deferred: whether its trigger is gone too."""
 
-FIRST_TRIGGER = 'SELECT MIN(id) FROM "trigger"'
+FIRST_TRIGGER = 'SELECT id, created_date FROM "trigger" ORDER BY id LIMIT 1'
 """For a run that may have lost a row: the oldest trigger that is left."""
 
 SUBDAG_RUNS = "SELECT dag_id FROM dag_run WHERE dag_id IN :dag_ids AND run_id = :run_id"
@@ -47,19 +64,23 @@ def read_traces(
     trigger_ids: Collection[int],
     subdag_ids: Collection[str],
 ) -> Traces:
-    deletes = () if snapshot.schema.has_versions else (*UI_ROW_DELETES, UI_RUN_DELETE, *DAG_DELETES)
+    deletes = (*UI_ROW_DELETES, UI_RUN_DELETE, *DAG_DELETES) if run.began_on_airflow_2 else ()
     logged = log.operations(snapshot, (CLEAN_UP, *deletes), since)
+    clean_ups = (*(each.at for each in logged if each.name == CLEAN_UP), *_archivings(snapshot))
+    may_be_cleaned = any(at > since for at in clean_ups)
+    first_trigger = [Entry(each, as_utc(at)) for each, at in snapshot.rows(FIRST_TRIGGER)]
     triggers = snapshot.rows(SURVIVING_TRIGGERS, ids=list(trigger_ids)) if trigger_ids else []
     subdags = subdag_ids and snapshot.rows(
         SUBDAG_RUNS, dag_ids=list(subdag_ids), run_id=run.ref.run_id
     )
     return Traces(
-        clean_ups=(*(each.at for each in logged if each.name == CLEAN_UP), *_archivings(snapshot)),
+        clean_ups=clean_ups,
         deletes=tuple(each for each in logged if each.name != CLEAN_UP),
         first_log_entry=log.first_entry(snapshot),
         earlier_runs_started=_earlier_runs_started(snapshot, run),
+        other_dags_started=_other_dags_started(snapshot, run) if may_be_cleaned else None,
         surviving_triggers=frozenset(row[0] for row in triggers),
-        first_trigger=snapshot.value(FIRST_TRIGGER),
+        first_trigger=next(iter(first_trigger), None),
         subdags_with_run=frozenset(row[0] for row in subdags),
     )
 
@@ -81,5 +102,18 @@ def _earlier_runs_started(snapshot: Snapshot, run: Run) -> datetime | None:
     sql = EARLIEST_START.format(index=snapshot.schema.using("ti_dag_run"))
     started: datetime | None = snapshot.value(
         sql, dag_id=dag_id, run_ids=[row[0] for row in earlier]
+    )
+    return as_utc(started)
+
+
+def _other_dags_started(snapshot: Snapshot, run: Run) -> datetime | None:
+    ids = [each for (each,) in snapshot.rows(NEIGHBOURS, id=run.ref.id, most=NEIGHBOURS_READ)]
+    if not ids:
+        return None
+    sql = EARLIEST_START_ELSEWHERE.format(
+        join=snapshot.join_in_order, index=snapshot.schema.using("ti_dag_run")
+    )
+    started: datetime | None = snapshot.value(
+        sql, ids=ids, dag_id=run.ref.dag_id, most=NEIGHBOURS_ROWS_READ
     )
     return as_utc(started)

@@ -180,6 +180,8 @@ class IncidentWriter:
             "impact": no_impact(case),
             "recovery": self._no_steps,
         }
+        if loss.possible_clean_up:
+            seen["possible_db_clean"] = iso(loss.possible_clean_up)
         return {"iteration": key.iteration, **seen} if key.iteration else seen
 
     @cached_property

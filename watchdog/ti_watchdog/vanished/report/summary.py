@@ -18,6 +18,8 @@ def summary(incident: LossIncident) -> str:
     else:
         verb = "seemed to have vanished" if incident.resolution else "may have vanished"
     where = f"run {incident.run_id} of {incident.dag_id}"
+    if "possible_db_clean" in incident.evidence:
+        where += " (perhaps through db clean)"
     return f"Task {key_of(incident)} {verb} from {where}{_sequel(incident)}."
 
 

@@ -1,0 +1,64 @@
+"""The sizes that runs' mapped tasks expand over."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from ti_watchdog.metadb.snapshot import Snapshot
+from ti_watchdog.vanished.structure import RunStructure
+
+SIZES_IN_TASK_MAP = """
+SELECT dr.id, m.task_id, m.length FROM dag_run dr
+JOIN task_map m ON m.dag_id = dr.dag_id AND m.run_id = dr.run_id
+WHERE dr.id IN :ids AND m.task_id IN :tasks AND m.map_index = -1
+"""
+"""For such runs with mapped tasks: the length of what each task expands over."""
+
+# A mapped producer's size is the number of its results. No value is read.
+SIZES_IN_XCOM = """
+SELECT dag_run_id, task_id, CASE WHEN MAX(map_index) >= 0 THEN COUNT(*) ELSE MAX({length}) END
+FROM {table} WHERE dag_run_id IN :ids AND task_id IN :tasks AND "key" = 'return_value'
+GROUP BY dag_run_id, task_id
+"""
+"""For such runs with mapped tasks: how many results there are. No value is read."""
+
+SIZES_IN_XCOM_V2 = """
+SELECT dr.id, ti.task_id,
+       CASE WHEN MAX(ti.region_index) >= 0 THEN COUNT(*) ELSE MAX(x.mapped_length) END
+FROM dag_run dr
+JOIN task_instance ti ON ti.dag_id = dr.dag_id AND ti.run_id = dr.run_id
+JOIN xcom_v2 x ON x.task_instance_id = ti.id AND x."key" = 'return_value'
+WHERE dr.id IN :ids AND ti.task_id IN :tasks AND ti.working_set = TRUE
+GROUP BY dr.id, ti.task_id
+"""
+"""For such runs with mapped tasks: the same count, from Airflow 3.4's table."""
+
+
+def size_tables(snapshot: Snapshot) -> tuple[str, ...]:
+    """Without these, a lost last index is found only by memory and the log."""
+    return ("xcom_v1", "xcom_v2") if snapshot.schema.has_regions else ("task_map", "xcom")
+
+
+def read_sizes(
+    snapshot: Snapshot, structures: Mapping[int, RunStructure]
+) -> defaultdict[int, dict[str, int]]:
+    """By run, the size of each producer's output."""
+    producers = {
+        run: names
+        for run, structure in structures.items()
+        if (names := {name for each in structure.versions for name in each.structure.producers})
+    }
+    sizes: defaultdict[int, dict[str, int]] = defaultdict(dict)
+    if not producers:
+        return sizes
+    tasks = sorted(set().union(*producers.values()))
+    queries = {
+        "xcom": SIZES_IN_XCOM.format(table="xcom", length="CAST(NULL AS DECIMAL)"),
+        "task_map": SIZES_IN_TASK_MAP,
+        "xcom_v1": SIZES_IN_XCOM.format(table="xcom_v1", length="mapped_length"),
+        "xcom_v2": SIZES_IN_XCOM_V2,
+    }
+    for table in filter(snapshot.schema.has, size_tables(snapshot)):
+        for run, task_id, size in snapshot.rows(queries[table], ids=list(producers), tasks=tasks):
+            if size is not None:
+                sizes[run][task_id] = int(size)
+    return sizes
