@@ -95,7 +95,8 @@ deadlocks:
 
 incidents:
   # Ids of incidents that are dealt with. An id covers the first occurrence; if the row is lost
-  # again the incident reopens, and ID:2 covers that. In the environment, separate with commas.
+  # again the incident reopens, and ID:2 covers that. End an entry with :suspected, :record_only or
+  # :confirmed to say how much it covers. In the environment, separate with commas.
   acknowledged: []
 
 metrics:

@@ -145,6 +145,17 @@ def test_a_queue_that_nobody_serves_is_only_suspected(deferred):
     assert causes(watch) == [("unowned_trigger", "suspected")]
 
 
+def test_an_acknowledged_suspicion_opens_again_when_it_is_confirmed(deferred):
+    airflow, watch = deferred()
+    airflow.start_run("chain").defer("extract", queue="gpu")
+    assert causes(watch) == [("unowned_trigger", "suspected")]
+    watch.cli("ack", "--all")
+    dead = airflow.add_job("TriggererJob", age=3600)
+    airflow.sql("UPDATE \"trigger\" SET triggerer_id = :dead WHERE queue = 'gpu'", dead=dead)
+
+    assert causes(watch) == [("unowned_trigger", "confirmed")]
+
+
 def test_the_gauges_show_a_triggerer_that_is_alive_but_stuck(deferred):
     airflow, watch = deferred()
     airflow.add_job("SchedulerJob", age=600)

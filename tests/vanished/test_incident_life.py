@@ -3,11 +3,14 @@
 import json
 import subprocess
 import time
+from datetime import timedelta
+from functools import partial
 from urllib.parse import quote
 
 import pytest
 
 from tests.support.airflow_db import with_task, without_task
+from tests.support.daemon import invoke
 
 
 def lose_the_middle(stage, dag_id, **settings):
@@ -153,6 +156,66 @@ def test_an_acknowledged_row_that_is_lost_again_reopens(stage):
     watch.poll()
     assert (watch.only().status, watch.only().occurrence) == ("open", 2)
     assert watch.counter("vanished_task_instances_total") == {"trigger_cascade": 2}
+
+
+def suspect_a_loss(airflow, watch):
+    """Returns what confirms it."""
+    airflow.behind = timedelta(days=200)
+    airflow.start_run("chain").succeed("extract")
+    airflow.behind = timedelta(0)
+    watch.poll()
+    airflow.db_clean(airflow.now() - timedelta(days=90), ["task_instance"])
+    watch.poll()
+    assert watch.only().confidence == "suspected"
+    earlier = airflow.now() - timedelta(hours=1)
+    sql = "UPDATE log SET dttm = :at WHERE event = 'cli_cleanup_tables'"
+    return lambda: airflow.sql(sql, at=earlier)
+
+
+def lose_a_record(airflow, watch):
+    """Returns what makes the run need the row."""
+    run = airflow.start_run("chain")
+    run.succeed()
+    run.finish()
+    run.delete_row("wait")
+    watch.poll("audit", "vanished")
+    assert watch.only().outcome == "record_only"
+    return lambda: run.clear("publish")
+
+
+@pytest.mark.parametrize("begin", [suspect_a_loss, lose_a_record])
+def test_an_acknowledged_incident_pages_when_it_turns_into_lost_work(stage, slack_of, begin):
+    airflow, watch = stage()
+    slack = slack_of(watch)
+    worsen = begin(airflow, watch)
+    watch.cli("ack", "--all")
+    slack.news()
+    worsen()
+    watch.poll()
+
+    assert watch.gauge("open_vanished_task_instances") == {("chain", "run_active", "confirmed"): 1}
+    assert watch.gauge("dag_last_vanished_timestamp_seconds")
+    (message,) = slack.news()
+    assert message.startswith("*Lost task instance (")
+    assert "Acknowledged" not in message
+    assert f"<code>{watch.only().id}:confirmed</code>" in watch.page(
+        f"/incidents/{watch.only().id}"
+    )
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_recover_takes_an_acknowledged_record_that_is_needed_before_any_poll(stage, is_listed):
+    airflow, watch = stage()
+    worsen = lose_a_record(airflow, watch)
+    if not is_listed:
+        watch.cli("ack", "--all")
+    listed = {"incidents.acknowledged": watch.only().id} if is_listed else {}
+    options = "--state-dir", watch.store.file.path.parent, "--format", "json"
+    recover = partial(invoke, "recover", airflow.database.reader_url, *options, settings=listed)
+    assert json.loads(recover().stdout) == []
+
+    worsen()
+    assert [run["lost"] for run in json.loads(recover().stdout)] == [["wait"]]
 
 
 def test_a_suspicion_expires_and_stays_expired(stage):

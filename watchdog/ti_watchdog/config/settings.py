@@ -12,6 +12,11 @@ from ti_watchdog.config.deadlocks import DeadlockSettings
 from ti_watchdog.config.detection import TriggerSettings, VanishedSettings
 from ti_watchdog.config.outputs import ExportSettings, HttpSettings, RetentionSettings
 
+# v-6f2421c0b7e35d9a8814:2:suspected
+ACKNOWLEDGED_ENTRY = re.compile(
+    r"[a-z]-[0-9a-f]{20}(:[1-9][0-9]{0,8})?(:suspected|:record_only|:confirmed)?"
+)
+
 
 class AirflowSettings(Section):
     release: str | None = None
@@ -51,7 +56,8 @@ class StateSettings(Section):
 class IncidentSettings(Section):
     acknowledged: tuple[str, ...] = ()
     """Ids of incidents that are dealt with. An id covers the first occurrence; if the row is lost
-    again the incident reopens, and ID:2 covers that. In the environment, separate with commas."""
+    again the incident reopens, and ID:2 covers that. End an entry with :suspected, :record_only or
+    :confirmed to say how much it covers. In the environment, separate with commas."""
 
     @field_validator("acknowledged", mode="before")
     @classmethod
@@ -64,8 +70,11 @@ class IncidentSettings(Section):
     @classmethod
     def _are_ids(cls, value: tuple[str, ...]) -> tuple[str, ...]:
         for place, entry in enumerate(value, 1):
-            if not re.fullmatch(r"[a-z]-[0-9a-f]{20}(:[1-9][0-9]{0,8})?", entry):
-                raise ValueError(f"entry {place} is not a whole incident id, or ID:OCCURRENCE")
+            if not ACKNOWLEDGED_ENTRY.fullmatch(entry):
+                raise ValueError(
+                    f"entry {place} is not a whole incident id, or ID:OCCURRENCE, "
+                    "with or without :suspected, :record_only or :confirmed"
+                )
         return value
 
 

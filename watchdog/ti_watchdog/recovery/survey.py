@@ -8,11 +8,12 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ti_watchdog.errors import OverLimitError, WatchdogError
-from ti_watchdog.incident import Kind, Status
+from ti_watchdog.incident import Incident, Kind, Status
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.recovery.damaged_run import DamagedRun, Look, changes_in, read_case
 from ti_watchdog.recovery.notes import Note
 from ti_watchdog.store import search
+from ti_watchdog.store.acknowledgements import AcknowledgedList, Level
 from ti_watchdog.store.store import Store
 from ti_watchdog.vanished.audit.scan import TOO_LARGE, audit
 from ti_watchdog.vanished.detect.case import Case
@@ -70,7 +71,7 @@ class Survey:
     ) -> None:
         self._database, self._reader, self._store = database, reader, store
         self._notes = {note.run: note for note in notes}
-        self._acknowledged = acknowledged
+        self._listed = AcknowledgedList(acknowledged, store.file if store else None)
         self._wanted = wanted
         self._matches: dict[str, set[str]] = {each: set() for each in wanted.ids}
         self.left_out: Counter[str] = Counter()
@@ -116,7 +117,13 @@ class Survey:
         if self._wanted.ids and not chosen:
             return None
         suspected = {key for key, each in changes.missing.items() if each.suspected_since} - chosen
-        acknowledged = {key for key, each in ids.items() if self._is_acknowledged(each)} - chosen
+        acknowledged = {
+            key
+            for key in ids.keys() - chosen
+            if self._listed.would_be_acknowledged(
+                ids[key], self._stored(ids[key]), _level(changes.missing.get(key))
+            )
+        }
         keys = frozenset(ids.keys() - suspected - acknowledged)
         is_marked = bool(note and note.is_marked_successful)
         damaged = DamagedRun(run, reported, keys, is_marked).remembering(case)
@@ -145,7 +152,7 @@ class Survey:
         plan = look.plan
 
         def may_have_finished(key: Key) -> bool:
-            if self._store and (stored := self._store.get(loss_id(plan.run, key))):
+            if stored := self._stored(loss_id(plan.run, key)):
                 return as_loss(stored).evidence.get("had_finished", False) is None
             return look.case.may_have_succeeded(key)
 
@@ -172,14 +179,8 @@ class Survey:
             self._matches[prefix].add(incident_id)
         return bool(prefixes)
 
-    def _is_acknowledged(self, incident_id: str) -> bool:
-        stored = self._store.get(incident_id) if self._store else None
-        if stored and (stored.status is Status.ACKNOWLEDGED or stored.acknowledgement):
-            return True
-        occurrence = stored.occurrence if stored else 1
-        return f"{incident_id}:{occurrence}" in self._acknowledged or (
-            occurrence == 1 and incident_id in self._acknowledged
-        )
+    def _stored(self, incident_id: str) -> Incident | None:
+        return self._store.get(incident_id) if self._store else None
 
     def _require_a_stored_loss(self, prefix: str) -> None:
         """A loss that is mended, or whose run is gone, leaves nothing to do."""
@@ -195,3 +196,11 @@ class Survey:
             raise WatchdogError(
                 f"the run of {incident.id} is not in this database, or --dag or --run leaves it out"
             )
+
+
+def _level(missing: Missing | None) -> Level | None:
+    if missing is None:
+        return None
+    return Level.when(
+        is_suspected=bool(missing.suspected_since), is_record_only=missing.is_record_only
+    )

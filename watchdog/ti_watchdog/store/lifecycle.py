@@ -1,12 +1,12 @@
 """An incident's life: what happens when a check reports one that the store may already hold."""
 
-from collections.abc import Container
 from dataclasses import replace
 from datetime import datetime
 from enum import StrEnum
 
 from ti_watchdog.incident import Confidence, Incident, Status
 from ti_watchdog.store import work
+from ti_watchdog.store.acknowledgements import Level
 from ti_watchdog.timestamps import iso
 
 
@@ -20,7 +20,7 @@ class ChangeType(StrEnum):
 
 
 def advance(
-    stored: Incident | None, reported: Incident, now: datetime, acknowledged: Container[str] = ()
+    stored: Incident | None, reported: Incident, now: datetime
 ) -> tuple[ChangeType, Incident] | None:
     """Return the change and the incident after it, or None if the report is no news."""
     is_over = reported.status is Status.RESOLVED
@@ -50,11 +50,12 @@ def advance(
             incident = replace(incident, opened_at=now)
         else:
             change = ChangeType.UPDATED
+        if incident.status is Status.ACKNOWLEDGED and Level.of(incident) > Level.of(stored):
+            # The person has dealt with something less than this.
+            change = ChangeType.REOPENED if change is ChangeType.UPDATED else change
+            incident = replace(incident, status=Status.OPEN, opened_at=now, acknowledgement=None)
     resolved_at = (incident.resolved_at or now) if is_over else None
-    incident = replace(incident, updated_at=now, resolved_at=resolved_at)
-    if can_be_acknowledged(incident) and is_listed(incident, acknowledged):
-        incident = acknowledge(incident, now, by="config")
-    return change, incident
+    return change, replace(incident, updated_at=now, resolved_at=resolved_at)
 
 
 def can_be_acknowledged(incident: Incident) -> bool:
@@ -69,13 +70,6 @@ def acknowledge(incident: Incident, now: datetime, by: str, note: str | None = N
         status=Status.ACKNOWLEDGED if incident.status is Status.OPEN else incident.status,
         updated_at=now,
         acknowledgement={"at": iso(now), "by": by, "note": note},
-    )
-
-
-def is_listed(incident: Incident, acknowledged: Container[str]) -> bool:
-    """An entry covers one occurrence, so that an old entry cannot silence a new loss."""
-    return f"{incident.id}:{incident.occurrence}" in acknowledged or (
-        incident.occurrence == 1 and incident.id in acknowledged
     )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from ti_watchdog.checks import Findings, Labels
 from ti_watchdog.incident import Confidence, Incident, Kind, Status
 from ti_watchdog.store import lifecycle, plans, work
+from ti_watchdog.store.acknowledgements import AcknowledgedList
 from ti_watchdog.store.file import StateFile
 from ti_watchdog.store.lifecycle import ChangeType
 from ti_watchdog.store.outbox import Outbox
@@ -60,7 +61,7 @@ class Store:
     ) -> None:
         self.file = StateFile(directory, create=create)
         self.outbox = Outbox(self.file)
-        self._acknowledged = frozenset(acknowledged)
+        self._listed = AcknowledgedList(acknowledged, self.file)
 
     def commit(self, check: str, findings: Findings, now: datetime | None = None) -> int:
         """Save a batch, all or nothing. Returns how many incidents changed."""
@@ -75,8 +76,9 @@ class Store:
                     _save(connection, None, replace(step[1], updated_at=stored.updated_at))
             for reported in findings.incidents:
                 stored = self.get(reported.id)
-                if step := lifecycle.advance(stored, reported, now, self._acknowledged):
-                    _save(connection, *step)
+                if step := lifecycle.advance(stored, reported, now):
+                    change, incident = step
+                    _save(connection, change, self._by_list(connection, incident, now) or incident)
                     changed += 1
             connection.executemany(
                 "DELETE FROM memory WHERE check_name = ? AND key = ?",
@@ -109,10 +111,11 @@ class Store:
             return incident
 
     def apply_acknowledged_list(self) -> None:
-        for entry in self._acknowledged:
-            incident = self.get(entry.partition(":")[0])
-            if incident and lifecycle.is_listed(incident, self._acknowledged):
-                self.acknowledge(incident.id, by="config")
+        with self.file.transaction() as connection:
+            self._listed.forget_removed(connection)
+            for stored in filter(None, map(self.get, sorted(self._listed.ids))):
+                if incident := self._by_list(connection, stored, utc_now()):
+                    _save(connection, ChangeType.ACKNOWLEDGED, incident)
 
     def get(self, incident_id: str) -> Incident | None:
         rows = self.file.query(INCIDENT, (incident_id,))
@@ -159,6 +162,14 @@ class Store:
         """The task graph that was stored with a group's incidents, or None."""
         rows = self.file.query("SELECT body FROM graphs WHERE group_key = ?", (group,))
         return json.loads(rows[0][0]) if rows else None
+
+    def _by_list(
+        self, connection: sqlite3.Connection, incident: Incident, now: datetime
+    ) -> Incident | None:
+        """The incident as the settings acknowledge it, if they do and nobody has yet."""
+        if self._listed.meet(connection, incident) and lifecycle.can_be_acknowledged(incident):
+            return lifecycle.acknowledge(incident, now, by="config")
+        return None
 
 
 def _save(connection: sqlite3.Connection, change: ChangeType | None, incident: Incident) -> None:

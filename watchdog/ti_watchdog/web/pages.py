@@ -15,6 +15,7 @@ from ti_watchdog.render.html import templates
 from ti_watchdog.render.kinds import row_of
 from ti_watchdog.status import StatusBoard
 from ti_watchdog.store import search
+from ti_watchdog.store.acknowledgements import entry_for
 from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.store.search import FILTER_NAMES, Damage, Filter
 from ti_watchdog.store.store import Store
@@ -74,6 +75,7 @@ def pages(airflow: AirflowSettings, board: StatusBoard, state: StateDirectory) -
             alike=search.count(store, Filter(group=found.group)) if found.group else 0,
             airflow=airflow,
             state_dir=str(state.path),
+            entry=entry_for(found),
         )
 
     return routes
