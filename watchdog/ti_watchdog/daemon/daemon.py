@@ -1,6 +1,5 @@
 """Builds the daemon's parts in one place, starts them and stops them."""
 
-import logging
 import time
 from collections.abc import Callable
 from datetime import UTC
@@ -12,12 +11,13 @@ from ti_watchdog import __version__
 from ti_watchdog.config.settings import Settings
 from ti_watchdog.daemon.checks import build_runners
 from ti_watchdog.daemon.heap import share_one_heap
+from ti_watchdog.daemon.job import Job
+from ti_watchdog.daemon.library_log import LibraryLog
 from ti_watchdog.daemon.metrics import build_registry
 from ti_watchdog.delivery.courier import Courier
 from ti_watchdog.delivery.incident_log import IncidentLog
 from ti_watchdog.delivery.log import BackgroundWriter, WriteLine, json_logger
 from ti_watchdog.delivery.sinks import export_sinks
-from ti_watchdog.errors import StateError
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.status import PULSE_SECONDS, StatusBoard
 from ti_watchdog.store.directory import StateDirectory
@@ -40,6 +40,7 @@ class Daemon:
         self._settings = settings
         self._writer = BackgroundWriter(write_line)
         self.log = json_logger(self._writer)
+        self._library_log = LibraryLog(self.log)
         self.board = StatusBoard(settings.poll.interval)
         sinks = [IncidentLog(write_line, settings.log.lines_per_group), *export_sinks(settings)]
         self.state = StateDirectory(
@@ -64,9 +65,7 @@ class Daemon:
         self._clock_offset = time.time() - time.monotonic()
 
     def start(self) -> None:
-        # The libraries' own messages are not JSON, and the runner reports what matters.
-        for library in ("apscheduler", "waitress", "sqlalchemy", "psycopg"):
-            logging.getLogger(library).addHandler(logging.NullHandler())
+        self._library_log.attach()
         self.web.start()
         self.log.info(
             "started",
@@ -93,6 +92,7 @@ class Daemon:
 
     def stop(self) -> None:
         """Waits only briefly: a thread can be stuck on a socket."""
+        self._library_log.detach()
         self._scheduler.shutdown(wait=False)
         for runner in self._runners:
             runner.stop()
@@ -110,10 +110,10 @@ class Daemon:
         self.log.info("stopped")
         self._writer.drain(LOG_STOP_SECONDS)
 
-    def _every(self, seconds: float, name: str, job: Callable[[], object]) -> None:
+    def _every(self, seconds: float, name: str, work: Callable[[], object]) -> None:
         self._scheduler.add_executor(ThreadPoolExecutor(1), alias=name)
         self._scheduler.add_job(
-            job,
+            Job(name, work, seconds, self.log).run,
             "interval",
             seconds=seconds,
             executor=name,
@@ -127,7 +127,4 @@ class Daemon:
             courier.wake()
 
     def _apply_retention(self) -> None:
-        try:
-            apply_retention(self.state.store(), self._settings.retention)
-        except StateError:
-            return  # The checks report it.
+        apply_retention(self.state.store(), self._settings.retention)

@@ -2,10 +2,12 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from structlog.typing import FilteringBoundLogger
 
+from ti_watchdog.delivery.receipts import Receipts
+from ti_watchdog.delivery.trouble import Trouble
 from ti_watchdog.errors import StateError, WatchdogError
 from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.store.outbox import Change
@@ -22,6 +24,8 @@ class DeliveryError(WatchdogError):
     def __init__(self, message: str, retry_after: float | None = None) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+        self.is_repeat = False
+        """The same message has failed before."""
 
 
 class Sink(Protocol):
@@ -44,13 +48,20 @@ class GatheringSink(Protocol):
         """Send what is ready and mark it delivered, or raise. Called about once a second."""
 
 
+class Pause(NamedTuple):
+    seconds: float
+    ends_on_news: bool
+
+
 class Courier:
     def __init__(
         self, sink: Sink | GatheringSink, state: StateDirectory, log: FilteringBoundLogger
     ) -> None:
         self._sink = sink
         self._state = state
-        self._log = log
+        pauses = IDLE_SECONDS, LONGEST_BACKOFF_SECONDS
+        self._trouble = Trouble(log.bind(sink=sink.name), "delivery", pauses)
+        self._receipts: Receipts | None = None
         self._news = threading.Event()
         self._stopping = threading.Event()
         self.thread = threading.Thread(target=self._run, name=f"sink-{sink.name}", daemon=True)
@@ -63,43 +74,46 @@ class Courier:
         self._stopping.set()
         self._news.set()
 
+    def carry(self, is_last_round: bool = False) -> Pause:
+        """One round. Returns how long to wait for the next."""
+        try:
+            self._deliver_pending(is_last_round)
+        except Exception as error:
+            self._trouble.failed(error, self._pause_asked_for(error))
+            # News shows that the store can be written again, but says nothing of a sink.
+            return Pause(self._trouble.pause, ends_on_news=isinstance(error, StateError))
+        self._trouble.succeeded()
+        return Pause(IDLE_SECONDS, ends_on_news=True)
+
     def _run(self) -> None:
-        backoff = 0.0
         while True:
             is_last_round = self._stopping.is_set()
             self._news.clear()
-            try:
-                self._deliver_pending(is_last_round)
-                if backoff:
-                    self._log.info("delivery_recovered", sink=self._sink.name)
-                backoff = 0.0
-            except StateError:
-                pass  # The checks report it.
-            except Exception as error:
-                asked_for = error.retry_after if isinstance(error, DeliveryError) else None
-                backoff = min(max(asked_for or backoff * 2, IDLE_SECONDS), LONGEST_BACKOFF_SECONDS)
-                self._log.error(
-                    "delivery_failed",
-                    sink=self._sink.name,
-                    error=str(error) if isinstance(error, DeliveryError) else type(error).__name__,
-                    retry_in_seconds=backoff,
-                )
-                self._stopping.wait(backoff)
-                self._news.set()
+            pause = self.carry(is_last_round)
             if is_last_round:
                 return
-            self._news.wait(IDLE_SECONDS)
+            if not self._stopping.is_set():
+                (self._news if pause.ends_on_news else self._stopping).wait(pause.seconds)
+
+    def _pause_asked_for(self, error: Exception) -> float | None:
+        if not isinstance(error, DeliveryError) or error.retry_after is None:
+            return None
+        return max(error.retry_after, self._trouble.pause * 2 if error.is_repeat else IDLE_SECONDS)
 
     def _deliver_pending(self, is_last_round: bool) -> None:
         store = self._state.store()
         if isinstance(self._sink, GatheringSink):
             self._sink.drain(store, is_last_round)
             return
+        if self._receipts is None or self._receipts.store is not store:
+            self._receipts = Receipts(store, self._sink.name)
+        receipts = self._receipts
         while True:
-            changes = store.outbox.pending(self._sink.name, BATCH_SIZE)
+            changes = store.outbox.pending(self._sink.name, BATCH_SIZE, receipts.taken_through)
             self._sink.deliver(changes)
             if not changes:
                 break
-            store.outbox.mark_delivered(self._sink.name, changes[-1].seq)
+            receipts.note(changes[-1].seq)
         if is_last_round:
             self._sink.flush()
+        receipts.save()

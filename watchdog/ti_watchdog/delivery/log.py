@@ -4,12 +4,15 @@ import contextlib
 import os
 import queue
 import select
+import sys
 import threading
 import time
 from collections.abc import Callable
 
 import structlog
 from structlog.typing import FilteringBoundLogger, Processor
+
+from ti_watchdog.errors import describe_bug
 
 WriteLine = Callable[[str], None]
 
@@ -34,16 +37,23 @@ class Stdout:
 
 
 class BackgroundWriter:
-    """For the daemon's own messages: when the queue is full they are dropped, not waited for."""
+    """For the daemon's own messages: when the queue is full they are dropped, not waited for.
+
+    Those that were dropped or could not be written are counted in a line of their own.
+    """
 
     def __init__(self, write: WriteLine) -> None:
         self._write = write
         self._lines: queue.Queue[str] = queue.Queue(QUEUED_LINES)
+        self._lost = 0
+        self._counting = threading.Lock()
         threading.Thread(target=self._run, name="log", daemon=True).start()
 
     def __call__(self, line: str) -> None:
-        with contextlib.suppress(queue.Full):
+        try:
             self._lines.put_nowait(line)
+        except queue.Full:
+            self._count_lost(1)
 
     def drain(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -51,11 +61,31 @@ class BackgroundWriter:
             time.sleep(0.005)
 
     def _run(self) -> None:
+        log, is_failing = json_logger(self._write), False
         while True:
             line = self._lines.get()
-            with contextlib.suppress(OSError):
+            try:
+                if lost := self._lost:
+                    log.warning("log_lines_lost", count=lost)
+                    self._count_lost(-lost)
                 self._write(line)
+                is_failing = False
+            except Exception as error:
+                self._count_lost(1)
+                if not is_failing:
+                    _complain(error)
+                is_failing = True
             self._lines.task_done()
+
+    def _count_lost(self, lines: int) -> None:
+        with self._counting:
+            self._lost += lines
+
+
+def _complain(error: Exception) -> None:
+    cause = error.strerror if isinstance(error, OSError) else describe_bug(error)
+    with contextlib.suppress(OSError):  # There is nowhere left to say it.
+        sys.stderr.write(f"ti-watchdog: cannot write the log: {cause}\n")
 
 
 class _LineLogger:

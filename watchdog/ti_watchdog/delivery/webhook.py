@@ -4,9 +4,11 @@ import time
 from collections.abc import Callable, Collection
 from itertools import islice
 
+from ti_watchdog.delivery.courier import DeliveryError
 from ti_watchdog.delivery.digests import Digest, Digests
 from ti_watchdog.delivery.endpoint import Endpoint
 from ti_watchdog.delivery.messages import INCIDENTS_IN_FULL, Compose
+from ti_watchdog.delivery.receipts import Receipts
 from ti_watchdog.incident import Confidence
 from ti_watchdog.store import backlog
 from ti_watchdog.store.store import Store
@@ -34,20 +36,27 @@ class Webhook:
         self._base_url = base_url
         self._confirmed_only = confirmed_only
         self._clock = clock
-        self._store: Store | None = None
+        self._receipts: Receipts | None = None
         self._digests = Digests()
         self._unsent: Digest | None = None
-        self._marked = 0
 
     def drain(self, store: Store, is_last_round: bool) -> None:
-        if store is not self._store:  # A replaced store numbers its changes afresh.
-            self._store, self._digests, self._unsent, self._marked = store, Digests(), None, 0
+        if self._receipts is None or self._receipts.store is not store:
+            self._receipts = Receipts(store, self.name)
+            self._digests, self._unsent = Digests(), None
         if self._unsent:
-            self._send(store, self._unsent)
+            try:
+                self._send(store, self._unsent)
+            except DeliveryError as error:
+                error.is_repeat = True
+                raise
+            self._receipts.note(self._digests.finished_through)
         self._gather(store)
         for digest in self._digests.take_ready(self._clock(), hurry=is_last_round):
             self._send(store, digest)
-        self._mark(store)
+            self._receipts.note(self._digests.finished_through)
+        self._receipts.note(self._digests.finished_through)
+        self._receipts.save()
 
     def _gather(self, store: Store) -> None:
         digests = self._digests
@@ -76,9 +85,3 @@ class Webhook:
             message = self._compose(digest, incidents, self._base_url)
             self._endpoint.post(message, digest.idempotency_key)
         self._unsent = None
-        self._mark(store)
-
-    def _mark(self, store: Store) -> None:
-        if (through := self._digests.finished_through) > self._marked:
-            store.outbox.mark_delivered(self.name, through)
-            self._marked = through

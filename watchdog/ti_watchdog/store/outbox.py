@@ -11,7 +11,7 @@ from ti_watchdog.store.plans import CHANGE_BODY
 
 PENDING = f"""
 SELECT seq, change, {CHANGE_BODY} FROM changes
-WHERE seq > (SELECT seq FROM cursors WHERE sink = ?) ORDER BY seq LIMIT ?
+WHERE seq > MAX(?, (SELECT seq FROM cursors WHERE sink = ?)) ORDER BY seq LIMIT ?
 """
 BACKLOG = "SELECT COUNT(*) FROM changes WHERE seq > (SELECT seq FROM cursors WHERE sink = ?)"
 DROP_DELIVERED = "DELETE FROM changes WHERE seq <= (SELECT MIN(seq) FROM cursors)"
@@ -38,10 +38,10 @@ class Outbox:
             for name in sinks:
                 connection.execute("INSERT OR IGNORE INTO cursors VALUES (?, 0)", (name,))
 
-    def pending(self, sink: str, limit: int) -> list[Change]:
+    def pending(self, sink: str, limit: int, after_seq: int = 0) -> list[Change]:
         return [
             Change(seq, ChangeType(change), json.loads(body))
-            for seq, change, body in self._file.query(PENDING, (sink, limit))
+            for seq, change, body in self._file.query(PENDING, (after_seq, sink, limit))
         ]
 
     def backlog(self, sink: str) -> int:
