@@ -23,8 +23,12 @@ LOKI = model.DataSourceRef(type_val="loki", uid="${loki}")
 # @open_vanished_task_instances{confidence="confirmed"}
 SHORT_SELECTOR = re.compile(r"@(\w+)(?:\{(.*?)\})?")
 
-# Zero only while a copy can see. Otherwise there is no value, and the panel says so.
-OR_ZERO_IF_SEEING = ' or 0 * max(@check_state{check="vanished", state="ok"} == 1)'
+# Zero only while a copy can see, and has caught up. Otherwise the panel says that it has no value.
+OR_ZERO_IF_SEEING = (
+    ' or 0 * max(@check_state{check="vanished", state="ok"} == 1'
+    ' and on (instance) @check_state{check="audit", state=~"ok|disabled"} == 1'
+    " and on (instance) @caught_up == 1)"
+)
 
 
 def promql(short):
@@ -109,7 +113,7 @@ def events(counter, label=None):
 def lost_now():
     yield number(
         "Lost task instances",
-        "Work neither back nor acknowledged. Unknown: the watchdog is blind or absent.",
+        "Work neither back nor acknowledged. Unknown: the watchdog is blind, absent or starting.",
         open_losses('confidence="confirmed", outcome!="record_only"'),
         "red",
     )
@@ -165,7 +169,7 @@ def losses():
         "max by (dag_id, outcome, confidence) (@open_vanished_task_instances)",
         "task instances",
         width=12,
-    ).no_value("None open")
+    ).no_value("None known")
     yield graph(
         "Open losses over time",
         "Confirmed losses.",
@@ -174,7 +178,7 @@ def losses():
             "{{dag_id}}: {{outcome}}",
         ),
         width=12,
-    ).no_value("None open")
+    ).no_value("None known")
     yield graph(
         "New losses by cause",
         "A new pod without a volume finds the audit window's losses again.",

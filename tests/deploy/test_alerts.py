@@ -190,6 +190,16 @@ STORIES = {
         ],
         {4: [VANISHED], 5: [], 15: [VANISHED, again(1)]},
     ),
+    "a new pod with the audit off ends nothing before its first poll": (
+        [
+            series("build_info", ALWAYS),
+            series("state_up", ALWAYS),
+            series("caught_up", "1x4 0x4 1x30"),
+            *check("audit", "0x120", disabled=ALWAYS),
+            *lost("1x4 stale"),
+        ],
+        {range(10): [VANISHED], 10: []},
+    ),
     "a run that ends green fires as such": (
         [*watchdog(), *lost("1x4 stale"), *lost("_x5 1x9 stale", outcome="silent_success")],
         {4: [VANISHED], 5: [VANISHED, GREEN], 15: []},

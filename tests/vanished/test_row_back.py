@@ -74,7 +74,7 @@ def test_work_that_fails_is_reported_until_it_has_run(stage, release):
     assert watch.gauge(UNSETTLED) == {("chain", "running"): 1}
     run.succeed()
     run.finish()
-    watch.poll()
+    watch.poll("audit", "vanished")
 
     assert standing(watch) == ("resolved", "done", False)
     assert (watch.gauge(UNSETTLED), is_followed(watch)) == ({}, False)

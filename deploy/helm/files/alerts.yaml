@@ -5,13 +5,17 @@ groups:
   - name: ti-watchdog.losses
     interval: 30s
     rules:
-      # A copy that has its state and has finished an audit. Only its silence means "no loss".
+      # A copy that has its state and has finished an audit, or with the audit off a poll.
+      # Only its silence means "no loss".
       - record: instance:airflow_watchdog_informed:present
         expr: |
           airflow_watchdog_state_up{job=~".+"} == 1
           and ignoring (check, state) (
             airflow_watchdog_last_audit_timestamp_seconds{job=~".+"} > 0
-            or airflow_watchdog_check_state{job=~".+", check="audit", state="disabled"} == 1
+            or (
+              airflow_watchdog_check_state{job=~".+", check="audit", state="disabled"} == 1
+              unless ignoring (check, state) airflow_watchdog_caught_up{job=~".+"} == 0
+            )
           )
 
       # No copy is informed, but one was within the hour. Meanwhile the next three rules repeat

@@ -14,7 +14,9 @@ from ti_watchdog.status import CheckStatus, StatusBoard
 from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.triggers.check import TriggerCheck
 from ti_watchdog.vanished.audit.check import AuditCheck
+from ti_watchdog.vanished.catch_up import CatchUp
 from ti_watchdog.vanished.damaged_runs import DamagedRunQueue
+from ti_watchdog.vanished.metrics import LAST_AUDIT
 from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.watch.check import VanishedCheck
 
@@ -33,12 +35,23 @@ def build_runners(
         DamagedRunQueue(),
         ExposureWatch(settings),
     )
+    has_audit = settings.vanished.enabled and bool(settings.vanished.audit_window)
+    catch_up = CatchUp(damaged_runs, has_audit)
+    board.has_caught_up = lambda: catch_up.is_done
+
+    def start_over() -> None:
+        """A store that has replaced a lost one lacks what was found before."""
+        catch_up.start_over()
+        board.publish({LAST_AUDIT: {}})
+        on_change()
+
+    state.on_open = start_over
     # The names are public, as labels, and each check's saved values are stored under its name.
     checks: dict[str, tuple[bool, Callable[[MetadataDatabase], Check]]] = {
         "vanished": (
             settings.vanished.enabled,
             lambda db: WithExposure(
-                VanishedCheck(db, settings, reader, damaged_runs), db, exposure
+                VanishedCheck(db, settings, reader, damaged_runs, catch_up), db, exposure
             ),
         ),
         "triggers": (
@@ -46,10 +59,7 @@ def build_runners(
             lambda db: WithExposure(TriggerCheck(db, settings), db, exposure),
         ),
         "deadlocks": (settings.deadlocks.enabled, lambda db: DeadlockCheck(db, settings)),
-        "audit": (
-            settings.vanished.enabled and bool(settings.vanished.audit_window),
-            lambda db: AuditCheck(db, settings, reader, damaged_runs),
-        ),
+        "audit": (has_audit, lambda db: AuditCheck(db, settings, reader, damaged_runs, catch_up)),
     }
     runners = []
     for name, (is_enabled, build) in checks.items():

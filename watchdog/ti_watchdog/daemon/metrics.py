@@ -19,13 +19,17 @@ from ti_watchdog.status import StatusBoard
 from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.triggers import metrics as trigger_metrics
 from ti_watchdog.vanished import metrics as vanished_metrics
+from ti_watchdog.vanished.metrics import LAST_AUDIT
 
 PREFIX = "airflow_watchdog_"
 CAPPED_LABELS = ("dag_id", "table", "signature")
 OVERFLOW = "__other__"
 
 BUILD_INFO = Metric("build_info", "gauge", "Always 1.", ("version", "python"))
-DB_UP = Metric("db_up", "gauge", "Whether the metadata database answered when last asked.")
+DB_UP = Metric("db_up", "gauge", "Whether the metadata database answered any check's last poll.")
+CAUGHT_UP = Metric(
+    "caught_up", "gauge", "Whether losses from before the daemon's start are found and stored."
+)
 STATE_UP = Metric("state_up", "gauge", "Whether the state directory can be read.")
 CHECK_STATE = Metric("check_state", "gauge", "1 for the check's current state.", ("check", "state"))
 CHECK_LAST_SUCCESS = Metric(
@@ -49,6 +53,7 @@ CATALOG: tuple[Metric, ...] = (
     CHECK_LAST_SUCCESS,
     CHECK_DURATION,
     CHECK_ERRORS,
+    CAUGHT_UP,
     DB_UP,
     STATE_UP,
     BUILD_INFO,
@@ -63,7 +68,11 @@ class WatchdogCollector(Collector):
         self._last_stored: Readings = {}
 
     def collect(self) -> Iterator[Family]:
+        # Only what had caught up before the store was read, and still has, vouches for it.
+        had_caught_up, had_audited = self._board.has_caught_up(), self._last_audit()
         values = {**self._stored(), **self._board.readings(), **self._health()}
+        values[CAUGHT_UP] = {(): had_caught_up and self._board.has_caught_up()}
+        values[LAST_AUDIT] = had_audited and self._last_audit()
         for metric in CATALOG:
             if series := values.get(metric):
                 kind = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily
@@ -71,6 +80,9 @@ class WatchdogCollector(Collector):
                 for labels, value in self._capped(metric, series):
                     family.add_metric(labels, value)
                 yield family
+
+    def _last_audit(self) -> Mapping[Labels, float]:
+        return self._board.readings().get(LAST_AUDIT, {})
 
     def _stored(self) -> Readings:
         """An unreadable store gives its last values, never zeros: that would end live alerts."""

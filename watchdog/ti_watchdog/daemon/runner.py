@@ -7,8 +7,8 @@ from collections.abc import Callable
 from structlog.typing import FilteringBoundLogger
 
 from ti_watchdog.checks import Check, CheckState
+from ti_watchdog.delivery.trouble import REMINDER_SECONDS
 from ti_watchdog.errors import (
-    StateError,
     UnpermittedError,
     UnsupportedError,
     WatchdogError,
@@ -18,8 +18,6 @@ from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.status import CheckStatus, StatusBoard
 from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.store.store import Store
-
-REMINDER_SECONDS = 300
 
 
 class CheckRunner:
@@ -58,9 +56,9 @@ class CheckRunner:
                 self._poll()
             except Exception as error:
                 failure = error
-            if not isinstance(failure, StateError):
-                self._board.is_database_up = self._database.is_up
             state, detail = _verdict(failure)
+            if state is not CheckState.UNSUPPORTED:  # Such a check has read nothing.
+                self._board.record_answer(self.name, self._database.is_up)
             self._board.record(self.name, state, detail, time.monotonic() - started)
             self._report(state, detail, failure)
             return failure
@@ -84,6 +82,8 @@ class CheckRunner:
         for findings in self._check[1].poll(store):
             if store.commit(self.name, findings):
                 self._on_change()
+            if self._state.store() is not store:
+                return  # What it goes on to find would be stored nowhere.
             self._board.publish(findings.readings)
             for event, fields in findings.events:
                 self._log.warning(event, **fields)

@@ -20,7 +20,7 @@ from ti_watchdog.errors import (
 from ti_watchdog.metadb.mysql import MySQLSession
 from ti_watchdog.metadb.postgresql import PostgreSQLSession
 from ti_watchdog.metadb.schema import REQUIRED_COLUMNS, Schema
-from ti_watchdog.metadb.session import Session
+from ti_watchdog.metadb.session import FileGoneError, Session
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.metadb.sqlite import SQLiteSession
 from ti_watchdog.metadb.url import check_url_settings, current_url, describe_url
@@ -51,6 +51,9 @@ class MetadataDatabase:
         self._schema_read_at = 0.0
         self.is_up = False
         """Whether the server answered the last time that we asked."""
+        self._file_id: tuple[int, ...] | None = None
+        self.was_replaced = False
+        """Another file has taken the database's place. Whoever acts on that sets it back."""
 
     @property
     def name(self) -> str:
@@ -65,6 +68,7 @@ class MetadataDatabase:
         try:
             snapshot = self._begin()
             self.is_up = True
+            snapshot.was_replaced = self._note_the_file()
             try:
                 if airflow_schema:
                     snapshot.schema = self._current_schema(snapshot)
@@ -92,7 +96,7 @@ class MetadataDatabase:
         if self._session:
             try:
                 return Snapshot(self._session, seconds)
-            except DBAPIError:
+            except (DBAPIError, UnreachableError):
                 self.close()  # Idle connections get closed; only a fresh one's failure counts.
         try:
             url = current_url(self._settings)
@@ -104,6 +108,10 @@ class MetadataDatabase:
             return Snapshot(session, seconds)
         except DBAPIError as error:
             cause = session.classify(error.orig or error)
+        except UnreachableError as error:
+            if self._file_id and isinstance(error, FileGoneError):
+                self._file_id = ()  # The next file may be given the same inode.
+            cause = error
         except (OSError, ArgumentError, ValueError, RuntimeError) as error:
             cause = UnreachableError(f"{type(error).__name__} in its options or TLS files: {error}")
         message = f"cannot connect to {describe_url(url)}: {cause}"
@@ -112,6 +120,13 @@ class MetadataDatabase:
             if secret and str(secret) not in describe_url(url):
                 message = message.replace(str(secret), "***")
         raise UnreachableError(message, cause.code)
+
+    def _note_the_file(self) -> bool:
+        assert self._session
+        before, self._file_id = self._file_id, self._session.file_id
+        if before not in (None, self._file_id):
+            self.was_replaced, self._schema = True, None
+        return self.was_replaced
 
     def _end(self) -> None:
         try:

@@ -8,12 +8,16 @@ from sqlalchemy import Connection
 from sqlalchemy.engine import URL
 
 from ti_watchdog.config.database import DatabaseSettings
-from ti_watchdog.errors import DatabaseError
+from ti_watchdog.errors import DatabaseError, UnreachableError
 
 Dialect = Literal["mysql", "postgresql", "sqlite"]
 
 APPLICATION_NAME = "ti-watchdog"
 LOCK_WAIT_SECONDS = 1
+
+
+class FileGoneError(UnreachableError):
+    """The database's file is absent or empty, so whatever is there later is another database."""
 
 
 class Session(ABC):
@@ -27,6 +31,8 @@ class Session(ABC):
     connection: Connection
     is_mariadb = False
     server_version = ""
+    file_id: tuple[int, ...] | None = None
+    """Which file it reads, if the database is one."""
 
     def __init__(self, url: URL, settings: DatabaseSettings) -> None:
         self.url = url

@@ -20,6 +20,8 @@ LIMIT_SLACK_SECONDS = 0.25
 
 class Snapshot:
     schema: Schema
+    was_replaced = False
+    """As `MetadataDatabase.was_replaced`."""
 
     def __init__(self, session: Session, seconds: float) -> None:
         self._session = session

@@ -1,5 +1,7 @@
-"""Sessions on SQLite."""
+"""Sessions on SQLite. An open connection follows its file, and not the path, so each snapshot
+looks at the path first."""
 
+import os
 import sqlite3
 import time
 import zlib
@@ -9,7 +11,7 @@ from pathlib import Path
 from sqlalchemy import NullPool, create_engine
 
 from ti_watchdog.errors import DatabaseError, LockedError, ReadTimeoutError, UnreachableError
-from ti_watchdog.metadb.session import LOCK_WAIT_SECONDS, Session
+from ti_watchdog.metadb.session import LOCK_WAIT_SECONDS, FileGoneError, Session
 from ti_watchdog.timestamps import utc_now
 
 STEPS_BETWEEN_CLOCK_CHECKS = 100_000
@@ -24,14 +26,17 @@ class SQLiteSession(Session):
     server_version = sqlite3.sqlite_version
 
     _deadline = float("inf")
+    _opened_as: tuple[int, ...] | None = None
 
     def connect(self) -> None:
-        engine = create_engine(
+        self._path = Path(self.url.database or "").absolute()
+        self._engine = create_engine(
             "sqlite://", creator=self._open, poolclass=NullPool, isolation_level="AUTOCOMMIT"
         )
-        self.connection = engine.connect()
+        self._follow_the_path()
 
     def begin(self, seconds: float) -> datetime:
+        self._follow_the_path()
         self.limit_statements(seconds)
         self.connection.exec_driver_sql("BEGIN")
         return utc_now()
@@ -42,6 +47,16 @@ class SQLiteSession(Session):
     def end(self) -> None:
         self._deadline = float("inf")
         self.connection.exec_driver_sql("ROLLBACK")
+        # An idle connection would keep Airflow from removing its write-ahead log, which would then
+        # corrupt a file that is put in this one's place. But to open it again may take a write.
+        file = self._path.resolve()
+        if os.path.exists(f"{file}-wal") and os.access(file.parent, os.W_OK):
+            self.close()
+
+    def close(self) -> None:
+        if self._opened_as:
+            self._opened_as = None
+            super().close()
 
     def classify(self, error: BaseException) -> DatabaseError:
         name: str = getattr(error, "sqlite_errorname", "")
@@ -53,10 +68,28 @@ class SQLiteSession(Session):
             return UnreachableError(str(error), name)
         return DatabaseError(str(error), name)
 
+    def _follow_the_path(self) -> None:
+        try:
+            file = self._path.stat()
+        except FileNotFoundError:
+            raise FileGoneError("the file does not exist") from None
+        except OSError as error:
+            raise UnreachableError(str(error.strerror)) from None
+        if not file.st_size:  # SQLite would also delete a write-ahead log that lies beside it.
+            raise FileGoneError("the file is empty")
+        # SQLite keeps its cached pages when a file is overwritten behind its back.
+        now = file.st_dev, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns
+        if now != self._opened_as:
+            self.close()
+            self.connection = self._engine.connect()
+            self._opened_as, self.file_id = now, now[:2]
+
     def _open(self) -> sqlite3.Connection:
-        file = Path(self.url.database or "").absolute().as_uri()
         connection = sqlite3.connect(
-            f"{file}?mode=ro", uri=True, timeout=LOCK_WAIT_SECONDS, check_same_thread=False
+            f"{self._path.as_uri()}?mode=ro",
+            uri=True,
+            timeout=LOCK_WAIT_SECONDS,
+            check_same_thread=False,
         )
         connection.create_function("crc32", 1, lambda text: zlib.crc32(text.encode()))
         connection.set_progress_handler(

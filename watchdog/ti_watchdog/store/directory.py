@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import os
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from structlog.typing import FilteringBoundLogger
@@ -33,6 +33,8 @@ class StateDirectory:
         self._lock_descriptor: int | None = None
         self._store: Store | None = None
         self._inode = 0
+        self.on_open: Callable[[], None] = lambda: None
+        """Called before anyone is given a store that was not open before."""
 
     def store(self) -> Store:
         """The open store, or `StateError`. After a fault it is another object."""
@@ -48,6 +50,7 @@ class StateDirectory:
                         f"cannot use the state directory {self.path}: {error.strerror}"
                     ) from None
                 self._inode = self._file_inode()
+                self.on_open()
             return self._store
 
     def close(self) -> None:

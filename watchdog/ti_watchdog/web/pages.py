@@ -20,6 +20,7 @@ from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.store.search import FILTER_NAMES, Damage, Filter
 from ti_watchdog.store.store import Store
 from ti_watchdog.timestamps import as_utc, utc_now
+from ti_watchdog.vanished.metrics import UNJUDGED
 
 PAGE_ROWS = 50
 RUNS_SHOWN = 8
@@ -39,6 +40,8 @@ def pages(airflow: AirflowSettings, board: StatusBoard, state: StateDirectory) -
     @routes.get("/")
     def overview() -> str:
         now, store = utc_now(), state.store()
+        # Before the store is read, which then holds all that this vouches for.
+        checks, has_caught_up = board.checks(), board.has_caught_up()
         wanted = Filter.parse(request.args.to_dict(flat=False), now)
         page = search.page(store, wanted, PAGE_ROWS, request.args.get("cursor"))
         query = [
@@ -46,7 +49,10 @@ def pages(airflow: AirflowSettings, board: StatusBoard, state: StateDirectory) -
         ]
         return render(
             "overview.html",
-            checks=board.checks(),
+            checks=checks,
+            states={check.name: check.state for check in checks},
+            has_caught_up=has_caught_up,
+            unjudged=int(board.readings().get(UNJUDGED, {}).get((), 0)),
             counts=_counts(store, now),
             lost=search.damaged_runs(store, Damage.LOST_WORK, RUNS_SHOWN),
             gone_wrong=search.damaged_runs(store, Damage.WORK_GONE_WRONG, RUNS_SHOWN),

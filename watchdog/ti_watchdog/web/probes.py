@@ -3,7 +3,7 @@
 from flask import Blueprint, Response, jsonify
 from prometheus_client import CollectorRegistry, generate_latest
 
-from ti_watchdog.status import StatusBoard
+from ti_watchdog.status import StatusBoard, is_ready
 
 TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -24,8 +24,10 @@ def probes(board: StatusBoard, registry: CollectorRegistry) -> Blueprint:
     @routes.get("/readyz")
     def readyz() -> tuple[Response, int]:
         """200 when every check that can run is current, else 503."""
-        is_ready = board.is_ready
-        states = {check.name: check.state.value for check in board.checks()}
-        return jsonify(ready=is_ready, checks=states), 200 if is_ready else 503
+        checks = board.checks()
+        ready, states = is_ready(checks), {check.name: check.state.value for check in checks}
+        # Catching up is no reason to be unready: that would take a sidecar's pod out of service.
+        body = jsonify(ready=ready, checks=states, caught_up=board.has_caught_up())
+        return body, 200 if ready else 503
 
     return routes

@@ -9,6 +9,7 @@ from ti_watchdog.config.settings import Settings
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.timestamps import utc_now
 from ti_watchdog.vanished.audit.scan import Step, audit
+from ti_watchdog.vanished.catch_up import CatchUp
 from ti_watchdog.vanished.damaged_runs import DamagedRunQueue
 from ti_watchdog.vanished.metrics import EXPLAINED, LAST_AUDIT, UNJUDGED
 from ti_watchdog.vanished.read.cases import CaseReader
@@ -28,11 +29,14 @@ class AuditCheck:
         settings: Settings,
         reader: CaseReader,
         damaged_runs: DamagedRunQueue,
+        catch_up: CatchUp,
     ) -> None:
         self._database = database
         self._settings = settings
         self._reader = reader
         self._damaged_runs = damaged_runs
+        self._catch_up = catch_up
+        self._begun_in = 0
         self._steps: Iterator[Step] | None = None
         self._due_at = 0.0
         self._is_unannounced = False
@@ -48,8 +52,9 @@ class AuditCheck:
             # Also between audits, so that this check's state is as true as the others'.
             with self._database.snapshot() as snapshot:
                 snapshot.schema.require(*required_tables(snapshot.schema))
-            if time.monotonic() < self._due_at:
+            if time.monotonic() < self._due_at and not self._catch_up.needs_audit:
                 return
+            self._begun_in = self._catch_up.round
             since = snapshot.now - self._settings.vanished.audit_window
             steps = audit(self._database, self._reader, since)
             self._unjudged, self._cleaned = Counter(), {}
@@ -62,6 +67,7 @@ class AuditCheck:
         yield self._conclusion(store)
         self._last_unjudged = self._unjudged
         self._due_at = time.monotonic() + self._settings.vanished.audit_interval.total_seconds()
+        self._catch_up.audited(self._begun_in)
         self._is_unannounced = True
         yield from self._announcement()
 

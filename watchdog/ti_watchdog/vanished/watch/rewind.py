@@ -1,4 +1,4 @@
-"""Notices a database that shows an earlier time than it did: a restore, or a lagging replica."""
+"""Notices a database that does not go on from the last poll: a restore, a reset, a replica."""
 
 from datetime import timedelta
 
@@ -19,6 +19,8 @@ class RewindError(DatabaseError):
 
 def check_database(snapshot: Snapshot, bookmarks: Bookmarks) -> None:
     """Needed in each snapshot that accuses: it may be on a new connection, to another server."""
+    if snapshot.was_replaced:
+        raise RewindError("the SQLite file has been replaced")
     if sign := sign_of_rewind(snapshot, bookmarks):
         raise RewindError(sign)
 
@@ -33,3 +35,17 @@ def check_run(updated_before: str | None, updated_now: str | None) -> None:
 def check_rows(case: Case) -> None:
     if case.recollection and has_gone_back(case.recollection, case.difference, case.rows):
         raise RewindError("a task instance has returned to an earlier try")
+    if case.difference.needs_evidence and _was_created_again(case):
+        raise RewindError("a run has been created again under the same id")
+
+
+def _was_created_again(case: Case) -> bool:
+    """After `airflow db reset` ids begin again, and a scheduled run gets the same name."""
+    before, born_after = case.recollection, case.run.born_after
+    if not (before and before.newest_update and born_after) or case.run.was_cleared:
+        return False
+    # One time is by the server's clock and the other by Airflow's, and either may be ahead.
+    known_until = max(before.seen_at, before.newest_update)
+    # Before Airflow 3.2 a run that is queued again looks newly born, but its rows do not.
+    updates = [row.updated_at or known_until for row in case.rows.values()]
+    return bool(updates) and min(born_after, *updates) > known_until
