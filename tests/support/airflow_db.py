@@ -370,7 +370,7 @@ class Run:
 
     @committed
     def expand(self, task, size):
-        if size == 0:
+        if size == 0 and (task, -1) in self.rows:
             self.set(task, "skipped")
             return
         if (task, -1) in self.rows:
@@ -397,7 +397,7 @@ class Run:
     def mark(self, task, state, index=-1):
         """As a person does: no try is made, and no task logs it."""
         row, now = self.rows[task, index], self.airflow.now()
-        row.state, row.started = state, row.started or now
+        row.state, row.started, row.trigger_id = state, row.started or now, None
         self._update(task, index, end_date=now)
 
     @committed
@@ -470,7 +470,8 @@ class Run:
         self.airflow.log("delete_dag_run", **self.name)
 
     def _retries(self, task):
-        return self.version.tasks.get(task, {}).get("retries", 0)
+        fields = self.version.tasks.get(task, {})
+        return fields.get("partial_kwargs", fields).get("retries", 0)
 
     def _logs(self, state):
         release = self.airflow.release

@@ -101,6 +101,10 @@ class Watch:
         series = self.store.counters().get(name, {})
         return {",".join(labels): count for labels, count in series.items() if count}
 
+    def audited(self):
+        """The incidents of `audit --since all`."""
+        return list(LossAudit(False).incidents(self.database, self.settings, since=None))
+
     def audit(self):
         """What `audit --since all` finds, as `lost` gives it, and why a run was not judged."""
         audit = LossAudit(keep_graphs=False)

@@ -46,6 +46,14 @@ class Reported:
     def known_absent(self, case: Case) -> set[Key]:
         return {*self.missing, *self.still_excused(case)}
 
+    def news_in(self, verdict: Verdict, case: Case, expired: Collection[Key] = ()) -> list[Loss]:
+        excused = self.still_excused(case)
+        return [
+            loss
+            for loss in verdict.losses
+            if loss.key not in excused and _is_news(loss, self.missing.get(loss.key), expired)
+        ]
+
 
 @dataclass(frozen=True, slots=True)
 class Changes:
@@ -76,11 +84,7 @@ def reconcile(
 ) -> Changes:
     """`expired` holds the rows whose suspicion has lapsed. Only proof opens one of them again."""
     excused = reported.still_excused(case)
-    new = [
-        loss
-        for loss in verdict.losses
-        if loss.key not in excused and _is_news(loss, reported.missing.get(loss.key), expired)
-    ]
+    new = reported.news_in(verdict, case, expired)
     missing = {
         key: each._replace(is_record_only=_stays_record_only(case, key, reported))
         for key, each in reported.missing.items()

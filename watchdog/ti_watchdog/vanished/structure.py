@@ -3,7 +3,7 @@
 import json
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -89,6 +89,14 @@ class RunStructure:
     def producers_of(self, task_ids: Iterable[str]) -> set[str]:
         forms = (each.structure.tasks.get(name) for name in task_ids for each in self.versions)
         return {name for task in forms if task for name in producers(task.length)}
+
+    def consumers_of(self, task_ids: Set[str]) -> set[str]:
+        return {
+            name
+            for each in (self.versions if task_ids else ())
+            for name in each.structure.dynamic_tasks
+            if not task_ids.isdisjoint(producers(each.structure.tasks[name].length))
+        }
 
 
 @dataclass(frozen=True, slots=True)

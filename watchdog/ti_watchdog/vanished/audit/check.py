@@ -15,6 +15,7 @@ from ti_watchdog.vanished.metrics import EXPLAINED, LAST_AUDIT, UNJUDGED
 from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.read.runs import required_tables
 from ti_watchdog.vanished.terms import Removal
+from ti_watchdog.vanished.watch.saved import load_reported
 
 CHECK_NAME = "audit"
 CLEANED_KEY = "cleaned"
@@ -60,7 +61,7 @@ class AuditCheck:
             self._unjudged, self._cleaned = Counter(), {}
         deadline = time.monotonic() + self._settings.poll.interval.total_seconds() * SHARE_OF_TIME
         for step in steps:
-            self._note(step)
+            self._note(step, store)
             if time.monotonic() > deadline:
                 self._steps = steps
                 return
@@ -77,11 +78,11 @@ class AuditCheck:
             yield Findings(readings={LAST_AUDIT: {(): utc_now().timestamp()}})
             self._is_unannounced = False
 
-    def _note(self, step: Step) -> None:
+    def _note(self, step: Step, store: StoredState) -> None:
         self._unjudged.update(reason for _, reason in step.unjudged)
         if step.judged:
             case, verdict = step.judged
-            if verdict.losses:
+            if verdict.losses and load_reported(store, case.run.ref).news_in(verdict, case):
                 self._damaged_runs.add(case.run.ref.id)
             if cleaned := Counter(verdict.explained.values())[Removal.DB_CLEAN]:
                 self._cleaned[case.run.ref.group] = cleaned

@@ -20,12 +20,27 @@ ONLY_IF_FILTERED = Doubt(
     "A clean-up ran after the run ended, but it left this row's events and older rows of other "
     "DAGs. It took this row only if it was limited to some DAGs and tables."
 )
+BEFORE_A_CLEAR = Doubt("A clean-up ran before the run was cleared, and may have reached this row.")
 CLEANING = Doubt("A clean-up has just begun, and may be about to delete this old run.")
 AGED_OUT = Unjudged("rows are missing, and it is older than the oldest entry of the log")
 
 
 def db_clean_excuse(case: Case, key: Key) -> Excuse:
     """It deletes every row that started before its cut-off, which is not readable."""
+    return _since_the_last_clear(case, key) or _before_the_last_clear(case, key)
+
+
+def _before_the_last_clear(case: Case, key: Key) -> Excuse:
+    """The run may have been at rest then. It may need the row now, so that is only a doubt."""
+    sightings = [case.born_after, *(event.at for event in case.events_of(key)[-1:])]
+    if case.recollection and case.remembered(key):
+        sightings.append(case.recollection.seen_at)
+    queued_at = case.run.queued_at or case.born_at
+    is_possible = any(max(sightings) < at < queued_at for at in case.traces.clean_ups)
+    return BEFORE_A_CLEAR if is_possible and not _earlier_row_survives(case, key) else None
+
+
+def _since_the_last_clear(case: Case, key: Key) -> Excuse:
     ended_at = case.run.ended_at
     if ended_at is None:
         is_cleaning = any(

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from ti_watchdog.vanished.detect.catch_up import CaughtUp, Timeline
 from ti_watchdog.vanished.detect.claims import Claim, Claims
+from ti_watchdog.vanished.detect.timeline import Expanded, Timeline
 from ti_watchdog.vanished.lengths import evaluate, producers
 from ti_watchdog.vanished.model import UNMAPPED, Indexes, Key, Rows, Run, first_start
 from ti_watchdog.vanished.structure import RunStructure, Structure, Task
@@ -135,7 +135,7 @@ class _Witness:
         if self._rewritten_at and not self._indexes:
             claim = IN_REWRITTEN_VERSION  # Airflow rewrites a version that no row refers to.
         length = self._length(tasks)
-        is_known = length and self._caught_up(key, tasks, set()) is CaughtUp.SURELY
+        is_known = length and self._has_expanded(key, tasks, set()) is Expanded.SURELY
         self._claim(key, range(length or 0) if is_known else (UNMAPPED,), claim)
 
     def _examine_length(self, key: Key, tasks: list[Task], held: set[int]) -> None:
@@ -144,12 +144,12 @@ class _Witness:
             self._expectation.undecided.add(key.task_id)
         if not (absent := set(range(length or 0)) - held):
             return
-        caught_up = self._caught_up(key, tasks, held)
-        if caught_up is CaughtUp.NOT_KNOWN:
+        expanded = self._has_expanded(key, tasks, held)
+        if expanded is Expanded.NOT_KNOWN:
             self._leave_open(key, absent)
         else:
             reason = f"The task expands to {length} rows."
-            self._claim(key, absent, Claim(Witness.STRUCTURE, reason, caught_up is CaughtUp.SURELY))
+            self._claim(key, absent, Claim(Witness.STRUCTURE, reason, expanded is Expanded.SURELY))
 
     def _claim(self, key: Key, indexes: Iterable[int], claim: Claim) -> None:
         if self._structure.presumed:
@@ -173,8 +173,8 @@ class _Witness:
         )
         return min(lengths) if len(lengths) == len(tasks) and not in_loop else None
 
-    def _caught_up(self, key: Key, tasks: list[Task], held: set[int]) -> CaughtUp:
+    def _has_expanded(self, key: Key, tasks: list[Task], held: set[int]) -> Expanded:
         if self._timeline is None:
-            return CaughtUp.SURELY
+            return Expanded.SURELY
         keys = (key._replace(map_index=index) for index in held)
-        return self._timeline.caught_up(tasks, keys, self._rewritten_at)
+        return self._timeline.has_expanded(tasks, keys, self._rewritten_at)

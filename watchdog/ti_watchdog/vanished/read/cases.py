@@ -11,11 +11,11 @@ from ti_watchdog.metadb.jobs import live_jobs
 from ti_watchdog.metadb.release import identify_release
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.vanished.detect.case import Case
-from ti_watchdog.vanished.detect.catch_up import Timeline
 from ti_watchdog.vanished.detect.expected import Expectation, birth_of, expect
 from ti_watchdog.vanished.detect.judge import lacks_row
 from ti_watchdog.vanished.detect.memory import Difference, Recollection, compare
 from ti_watchdog.vanished.detect.passed_over import passed_over
+from ti_watchdog.vanished.detect.timeline import Timeline
 from ti_watchdog.vanished.model import (
     Indexes,
     Key,
@@ -35,7 +35,7 @@ from ti_watchdog.vanished.read.rows import (
     read_rows,
     tries_in_history,
 )
-from ti_watchdog.vanished.read.sizes import read_sizes
+from ti_watchdog.vanished.read.sizes import producers_run_again, read_sizes
 from ti_watchdog.vanished.read.structures import StructureReader
 from ti_watchdog.vanished.read.traces import read_traces
 from ti_watchdog.vanished.residue import Event
@@ -71,6 +71,7 @@ class CaseReader:
         """By `dag_run.id`. It may flag a whole run, but passes none that `judge` would fault."""
         structures = self._structures.read(snapshot, runs, rows)
         sizes = read_sizes(snapshot, structures)
+        run_again = producers_run_again(snapshot, structures)
         screenings = {}
         undecided: defaultdict[tuple[str, bool], list[_Undecided]] = defaultdict(list)
         for run in runs:
@@ -79,10 +80,10 @@ class CaseReader:
             screenings[run.ref.id] = Screening(
                 bool(expectation.claims), expectation.unjudged, sum(map(len, indexes.values()))
             )
-            is_open = expectation.undecided or not structure.names_every_task
-            if is_open and not expectation.claims:
+            tasks = expectation.undecided | structure.consumers_of(run_again[run.ref.id])
+            if (tasks or not structure.names_every_task) and not expectation.claims:
                 undecided[run.ref.dag_id, run.began_on_airflow_2].append(
-                    _Undecided(run, indexes, expectation.undecided, structure.names_every_task)
+                    _Undecided(run, indexes, tasks, structure.names_every_task)
                 )
         for alike in undecided.values():
             for run_id in _runs_with_residue(snapshot, alike):
@@ -140,6 +141,9 @@ class CaseReader:
         keys = [*case.expectation.claims, *difference.gone, *difference.replaced]
         search = EventSearch(snapshot, [run], case.born_at, not case.structure.names_every_task)
         in_question = {key.task_id for key in keys} | case.expectation.undecided
+        # After a shorter result, only the log knows of the indexes that a longer one made.
+        run_again = {key.task_id for key, row in case.rows.items() if row.try_number > 1}
+        in_question |= case.structure.consumers_of(run_again)
         if not case.structure.names_every_task:
             in_question |= _without_a_row(search.tasks(), [case.indexes])
         tasks = sorted(in_question)
@@ -158,7 +162,7 @@ class CaseReader:
             traces=read_traces(
                 snapshot,
                 run,
-                case.born_at,
+                case.born_after,
                 list(filter(None, triggers)),
                 [f"{run.ref.dag_id}.{name}" for name in subdags],
             ),

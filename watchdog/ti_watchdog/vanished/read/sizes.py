@@ -32,6 +32,13 @@ GROUP BY dr.id, ti.task_id
 """
 """For such runs with mapped tasks: the same count, from Airflow 3.4's table."""
 
+PRODUCERS_RUN_AGAIN = """
+SELECT DISTINCT dr.id, ti.task_id FROM dag_run dr
+{join} task_instance ti ON ti.dag_id = dr.dag_id AND ti.run_id = dr.run_id
+WHERE dr.id IN :ids AND ti.task_id IN :tasks AND ti.try_number > 1
+"""
+"""For such runs with mapped tasks: whether a length may once have been greater."""
+
 
 def size_tables(snapshot: Snapshot) -> tuple[str, ...]:
     """Without these, a lost last index is found only by memory and the log."""
@@ -42,15 +49,10 @@ def read_sizes(
     snapshot: Snapshot, structures: Mapping[int, RunStructure]
 ) -> defaultdict[int, dict[str, int]]:
     """By run, the size of each producer's output."""
-    producers = {
-        run: names
-        for run, structure in structures.items()
-        if (names := {name for each in structure.versions for name in each.structure.producers})
-    }
+    ids, tasks = _producers(structures)
     sizes: defaultdict[int, dict[str, int]] = defaultdict(dict)
-    if not producers:
+    if not ids:
         return sizes
-    tasks = sorted(set().union(*producers.values()))
     queries = {
         "xcom": SIZES_IN_XCOM.format(table="xcom", length="CAST(NULL AS DECIMAL)"),
         "task_map": SIZES_IN_TASK_MAP,
@@ -58,7 +60,28 @@ def read_sizes(
         "xcom_v2": SIZES_IN_XCOM_V2,
     }
     for table in filter(snapshot.schema.has, size_tables(snapshot)):
-        for run, task_id, size in snapshot.rows(queries[table], ids=list(producers), tasks=tasks):
+        for run, task_id, size in snapshot.rows(queries[table], ids=ids, tasks=tasks):
             if size is not None:
                 sizes[run][task_id] = int(size)
     return sizes
+
+
+def producers_run_again(
+    snapshot: Snapshot, structures: Mapping[int, RunStructure]
+) -> defaultdict[int, set[str]]:
+    ids, tasks = _producers(structures)
+    sql = PRODUCERS_RUN_AGAIN.format(join=snapshot.join_in_order)
+    by_run: defaultdict[int, set[str]] = defaultdict(set)
+    for run, task_id in snapshot.rows(sql, ids=ids, tasks=tasks) if ids else ():
+        by_run[run].add(task_id)
+    return by_run
+
+
+def _producers(structures: Mapping[int, RunStructure]) -> tuple[list[int], list[str]]:
+    """The runs that have any, and all their names."""
+    by_run = {
+        run: names
+        for run, structure in structures.items()
+        if (names := {name for each in structure.versions for name in each.structure.producers})
+    }
+    return list(by_run), sorted(set().union(*by_run.values()))

@@ -158,10 +158,12 @@ class StructureReader:
         if snapshot.now - born < EDIT_LAG:
             parsed_at: datetime | None = snapshot.value(LAST_PARSED, dag_id=record.key)
             may_be_outdated = parsed_at is not None and as_utc(parsed_at) < born
-        if run.run_type == "backfill":
-            return RunStructure((Version(structure),), structure, presumed=NO_HASH, is_subdag=True)
         return RunStructure(
-            (Version(structure),), structure, may_be_outdated=may_be_outdated, is_subdag=True
+            (Version(structure),),
+            structure,
+            presumed=NO_HASH if run.run_type == "backfill" else None,
+            may_be_outdated=may_be_outdated,
+            is_subdag=True,
         )
 
     def _by_versions(

@@ -124,12 +124,11 @@ class Sieve:
         )
         has_same_keys &= not may_have_expanded(before.in_flight, run.in_flight)
         has_ended = before.state in ACTIVE_RUN and run.state not in ACTIVE_RUN
-        is_flagged = ref.id in chosen.flagged and not run.is_followed
         is_touched = run.state not in ACTIVE_RUN and (
             run.updated_at != before.updated_at or ref.id in chosen.named
         )
         has_moved_on = run.is_followed and (run.state != before.state or is_touched)
-        if not has_same_keys or has_ended or is_flagged:
+        if not has_same_keys or has_ended or ref.id in chosen.flagged:
             self._changed.append(run)
         elif has_moved_on or ref.id in chosen.followed_closely:
             self._due.append(run)

@@ -16,7 +16,7 @@ from ti_watchdog.vanished.residue import Event
 from ti_watchdog.vanished.structure import RunStructure, Task
 
 
-class CaughtUp(Enum):
+class Expanded(Enum):
     SURELY = auto()
     PROBABLY = auto()
     NOT_KNOWN = auto()
@@ -28,14 +28,14 @@ class Timeline:
     rows: Rows
     events: Mapping[Key, Sequence[Event]]
 
-    def caught_up(
+    def has_expanded(
         self, tasks: Collection[Task], held: Iterable[Key], edited_at: datetime | None
-    ) -> CaughtUp:
+    ) -> Expanded:
         """`tasks` are the forms of one mapped task, and `held` the rows that it has."""
         names = {name for task in tasks for name in producers(task.length)}
         sources = {key: row for key, row in self.rows.items() if key.task_id in names}
         if any(row.state not in FINISHED for row in sources.values()):
-            return CaughtUp.NOT_KNOWN
+            return Expanded.NOT_KNOWN
         rows = {key: self.rows[key] for key in held}
         turns = (at for row in rows.values() for at in (row.scheduled_at, row.start_date) if at)
         first_turn = min(turns, default=None)
@@ -46,13 +46,13 @@ class Timeline:
         ]
         changed_at = max(filter(None, (edited_at, *changes)), default=None)
         if changed_at is None or any(_was_scheduled_since(changed_at, r) for r in rows.values()):
-            return CaughtUp.SURELY
+            return Expanded.SURELY
         # Most clears take the tasks downstream too, and those then wait for the producer.
         is_cleared_too = any(
             self._may_have_been_cleared(key, row) and _may_be_later(changed_at, row)
             for key, row in rows.items()
         )
-        return CaughtUp.PROBABLY if is_cleared_too else CaughtUp.NOT_KNOWN
+        return Expanded.PROBABLY if is_cleared_too else Expanded.NOT_KNOWN
 
     def _may_have_produced_before(self, key: Key, row: Row, first_turn: datetime | None) -> bool:
         started = row.start_date

@@ -1,0 +1,126 @@
+"""One seed's operations beside the watchdog, whose incidents must match the truth at each poll."""
+
+from collections import Counter, defaultdict
+
+from tests.model.operations import Operations
+from tests.model.truth import MAPPED, one_row_form
+
+OPEN_INCIDENTS = """
+SELECT dag_id, run_id, body ->> 'task_id', body ->> 'map_index', confidence
+FROM incidents WHERE status = 'open'
+"""
+WHOLE_TASK = "*"
+WITNESSED = "a witness could show it"
+# What may be suspected though it is no loss. Neither pages.
+CLEANED = "a db clean had removed it"
+NEVER_CREATED = "its producer ran again, and Airflow did not create the index"
+
+
+class Trial:
+    def __init__(self, airflow, watch, seed):
+        self._watch = watch
+        self._operations = Operations(airflow, seed)
+        self._random = self._operations.random
+        self._doubts = {}
+        self.done = Counter()
+
+    def run(self, operations):
+        self._poll_and_compare()
+        while self.done.total() < operations:
+            if name := self._operations.at_random():
+                self.done[name] += 1
+                if self._random.random() < 0.15:
+                    self._poll_and_compare()
+        self._poll_and_compare()
+        self._compare_the_past()
+        assert self._watch.counter("database_rewinds_total") == {}
+
+    def losses(self):
+        """How many there were, by why no witness could show them and by what was reported."""
+        return Counter(
+            (loss.excuse or WITNESSED, loss.reported_as or "not reported")
+            for truth in self._operations.truths
+            for loss in truth.losses
+        )
+
+    def false_suspicions(self):
+        return Counter(self._doubts.values())
+
+    def _poll_and_compare(self):
+        runs = self._operations.runs
+        for run in runs:
+            run.truth.before_a_poll()
+        if self._random.random() < 0.03 or any(run.truth.is_unwatched_change for run in runs):
+            self._watch.restart()
+            self._watch.poll("audit")
+        self._watch.poll()
+        reported = defaultdict(dict)
+        for dag_id, run_id, task, index, confidence in self._watch.store.file.query(OPEN_INCIDENTS):
+            reported[dag_id, run_id][task, index] = confidence
+        for run in runs:
+            self._compare(run, reported.pop((run.dag_id, run.run_id), {}))
+            run.truth.after_a_poll()
+        assert not reported, f"incidents of deleted runs: {dict(reported)}"
+
+    def _compare(self, run, incidents):
+        truth = run.truth
+        got = {}
+        for key, confidence in sorted(incidents.items(), key=lambda each: each[1], reverse=True):
+            got[_name(truth, key)] = confidence
+        expected = {}
+        for name in got:
+            if doubt := _doubt(truth, name):
+                expected[name] = "suspected"
+                if all(_name(truth, key) != name for key in truth.lost):
+                    self._doubts[id(truth), name] = doubt
+        for loss in sorted(truth.lost.values(), key=lambda loss: loss.is_due):
+            name = _name(truth, loss.key)
+            if loss.is_due:
+                expected[name] = "confirmed"
+            elif name in got:
+                expected[name] = got[name]
+        assert got == expected, (
+            f"after {self.done.total()} operations, {run.dag_id} {run.run_id} "
+            f"has the incidents {got}, and should have {expected}"
+        )
+        for key, loss in truth.lost.items():
+            loss.reported_as = got.get(_name(truth, key), loss.reported_as)
+
+    def _compare_the_past(self):
+        """Also what was resolved by the time of a comparison, and what `audit` says by itself."""
+        ever_lost = {
+            (truth.run.id, truth.run.dag_id, *_name(truth, loss.key))
+            for truth in self._operations.truths
+            for loss in truth.losses
+        }
+        truths = defaultdict(list)
+        for truth in self._operations.truths:
+            truths[truth.run.id, truth.run.dag_id].append(truth)
+        for incident in (*self._watch.incidents(), *self._watch.audited()):
+            run, key = (incident.evidence["run"]["id"], incident.dag_id), _key(incident)
+            is_true = any(
+                (*run, *_name(truth, key)) in ever_lost or _stands_for_a_lost_task(truth, key)
+                for truth in truths[run]
+            )
+            assert is_true or incident.confidence == "suspected", incident.summary
+
+
+def _name(truth, key):
+    """With no row left, a mapped task may go by its placeholder or by its indexes."""
+    return (key[0], WHOLE_TASK) if key[0] in truth.vague else one_row_form(key)
+
+
+def _doubt(truth, name):
+    if name in {_name(truth, key) for key in truth.cleaned}:
+        return CLEANED
+    return NEVER_CREATED if name in truth.outgrown and name not in truth.run.rows else None
+
+
+def _stands_for_a_lost_task(truth, key):
+    task = key[0]
+    is_gone = (truth.run.dag_id, task) in MAPPED and all(task != name for name, _ in truth.run.rows)
+    return is_gone and any(task == name for name, _ in truth.lost)
+
+
+def _key(incident):
+    return incident.task_id, incident.map_index
