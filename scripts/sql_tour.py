@@ -78,14 +78,16 @@ def _lost_rows(airflow: Airflow, watch: Watch) -> None:
     first.succeed("make")
     late.set("publish", "failed")
     late.delete_row("extract")
+    airflow.db_clean(airflow.now() - timedelta(days=90))
     watch.poll("vanished", "audit")
 
 
 def _runs_without_a_structure(airflow: Airflow, watch: Watch) -> None:
-    run = airflow.start_run("limited", created_dag_version_id=None)
+    run = airflow.start_run("limited", created_dag_version_id=None, triggered_by=None)
     run.delete_row("wait")
     if airflow.is_2:
         airflow.publish("limited", with_task(airflow.sample("limited"), "added"))
+        airflow.start_subdag_run("chain.wait")
     else:
         airflow.sql("UPDATE task_instance SET dag_version_id = NULL WHERE dag_id = 'limited'")
     watch.poll()

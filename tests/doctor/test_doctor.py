@@ -31,6 +31,14 @@ def test_doctor_says_whether_the_cascade_can_happen(database, flavor, release, s
     assert (findings["airflow"]["level"] == "warning") == (setting == "3.4.1")
 
 
+def test_doctor_tells_airflow_2_to_audit_before_upgrading(database):
+    upgrade = doctor(database("sqlite", "2.11.2").reader_url)[1]["upgrade"]
+
+    assert upgrade["level"] == "info"
+    assert "`ti-watchdog audit --since all` before you upgrade" in upgrade["fix"]
+    assert "upgrade" not in doctor(database("sqlite", "3.0.6").reader_url)[1]
+
+
 @pytest.mark.slow
 def test_doctor_warns_only_of_an_account_that_can_write(database):
     for flavor in ("mysql-8.0", "postgresql"):

@@ -50,7 +50,7 @@ class RunTruth:
         self._seen = set()
         self._logged = set()
         self._results = 0
-        self._was_at_rest_for_a_clean_up = False
+        self._has_met_a_clean_up = self._was_at_rest_for_a_clean_up = False
         self._is_producer_in_doubt = False
 
     def length(self, task):
@@ -74,12 +74,19 @@ class RunTruth:
 
     def clearing(self, key):
         self._is_producer_in_doubt |= key[0] == "make"
-        if self.run.airflow.release < "3.2" and self.run.state != "running":
+        if self.run.state == "running":
+            return
+        # Nothing says when it had ended, so it may have been at rest for any clean-up.
+        self._was_at_rest_for_a_clean_up |= self._has_met_a_clean_up
+        if self.run.airflow.release < "3.2":
             self._logged.clear()  # Its earlier events can no longer be told from a namesake's.
+            if self.run.tables.dialect == "sqlite":
+                self._seen.clear()  # Nor can the run, where ids are handed out again.
 
     def cleaned_up(self, cut_off):
         """With no `cut_off` the clean-up was for another DAG."""
         run = self.run
+        self._has_met_a_clean_up = True
         self._was_at_rest_for_a_clean_up |= run.state != "running"
         self.is_unwatched_change |= run.state != "running"
         old = {k for k, row in run.rows.items() if cut_off and (row.started or cut_off) < cut_off}

@@ -189,6 +189,19 @@ class Airflow:
         return run
 
     @committed
+    def start_subdag_run(self, dag_id, **options):
+        """Of Airflow 2's `chain.wait`, or deeper. Each level has the tasks of `chain`."""
+        self.publish(dag_id, document := self.sample("chain"))
+        self.tables.delete("serialized_dag", dag_id=dag_id)
+        name = dag_id
+        while "." in name:
+            subdag = document["dag"] | {"_dag_id": name}
+            name, _, task = name.rpartition(".")
+            operators(document := self.sample("chain"))[task]["subdag"] = subdag
+        self.publish(name, document)
+        return self.start_run(dag_id, dag_hash=None, queued_at=None, **options)
+
+    @committed
     def start_loop(self, run_id=None, *, passes):
         """A run of Airflow 3.4 whose loop has made these passes."""
         body = ("body.first", "body.second", "body.__loop_gate")
@@ -288,6 +301,7 @@ class Run:
             )
             if (task, index) in self._last_archived:
                 row.try_number = self._last_archived[task, index] + 1
+                row.max_tries += row.try_number
             rows.append(self._columns(task, index, row) | columns)
         self.tables.insert_many("task_instance", rows)
 
@@ -296,7 +310,8 @@ class Run:
         row, now = self.rows[task, index], self.airflow.now()
         is_new_try = row.state in (None, "up_for_retry")
         if is_new_try and state not in (None, "skipped", "upstream_failed", "removed"):
-            row.try_number += 1
+            # Airflow 3.4 numbers a try as it ends the one before.
+            row.try_number = max(row.try_number + (not self.airflow.has_regions), 1)
             row.started, row.scheduled = None, now
         if state == "scheduled":
             row.scheduled = now
@@ -403,7 +418,8 @@ class Run:
     @committed
     def clear(self, task, index=-1, requeue=True):
         row = self.rows[task, index]
-        row.max_tries = row.try_number + self._retries(task)
+        is_unused = self.airflow.has_regions and row.state in (None, "up_for_retry")
+        row.max_tries = max(row.try_number - is_unused, 0) + self._retries(task)
         self._next_try(task, index, None)
         self.airflow.log("post_clear_task_instances", **self.name, execution_date=self.logical_date)
         self.tables.update("dag_run", {"id": self.id}, state=self.state, clear_number=1)

@@ -259,3 +259,19 @@ def test_recovery_commands_pass_any_name_as_text(stage, release, tmp_path):
     named = [json.loads(each).get("dag_run_id") for each in arguments if each.startswith("{")]
     assert name in named or any(each.endswith(quote(name, safe="")) for each in arguments)
     assert not (tmp_path / "hacked").exists()
+
+
+def test_the_audit_finds_a_further_loss_in_a_run_that_has_an_incident(stage):
+    """The row comes and goes between two polls, and only the log knows of it."""
+    airflow, watch = stage()
+    run = airflow.start_run("chain")
+    run.delete_row("publish")
+    watch.poll()
+    airflow.publish("chain", with_task(airflow.sample("chain"), "added"))
+    run.version = airflow.versions["chain"]
+    airflow.sql("UPDATE task_instance SET dag_version_id = :id", id=run.version.id)
+    run.add_rows([("added", -1)])
+    run.cascade("added")
+    watch.poll("vanished", "audit", "vanished")
+
+    assert watch.lost() == {(run.run_id, task, -1): "confirmed" for task in ("publish", "added")}

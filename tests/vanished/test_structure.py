@@ -79,28 +79,6 @@ def test_one_placeholder_is_right_for_an_empty_or_unexpanded_task(stage, release
 
 
 @releases
-def test_a_producer_that_ran_again_does_not_accuse_its_consumers(stage, release):
-    airflow, watch = stage("sqlite", release)
-    run = airflow.start_run("mapped")
-    run.produce("make", 2)
-    run.expand("wait", 2)
-    run.succeed()
-    run.clear("make")
-    assert watch.audit() == ({}, {})
-    run.produce("make", 5)
-    assert watch.audit() == ({}, {})
-
-    for index in range(2):
-        run.clear("wait", index)
-    run.expand("wait", 5)
-    run.delete_row("wait", 4)
-    run.succeed("wait")
-    # Airflow 2 does not say when a row was scheduled, and so whether for the new length.
-    confidence = "suspected" if airflow.is_2 else "confirmed"
-    assert watch.audit() == ({(run.run_id, "wait", 4): confidence}, {})
-
-
-@releases
 def test_tasks_outside_their_dates_are_rightly_absent(stage, release):
     airflow, watch = stage("sqlite", release)
     date = datetime(2025, 1, 1, tzinfo=UTC)

@@ -137,6 +137,11 @@ class Run:
         return self.version is None and not (self.began_on_airflow_2 or self.is_test)
 
     @property
+    def may_have_been_cleared(self) -> bool:
+        """Airflow 2.7 does not count clears."""
+        return self.was_cleared or self.born_after != self.born_at
+
+    @property
     def is_active(self) -> bool:
         return self.state in ACTIVE_RUN
 

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from ti_watchdog.metadb.release import Release
 from ti_watchdog.vanished.detect.case import STARTS_EARLY, Case
 from ti_watchdog.vanished.detect.claims import Doubt, Excuse, Unjudged
-from ti_watchdog.vanished.model import NO_STATE, UNMAPPED, Key
+from ti_watchdog.vanished.model import NO_STATE, UNMAPPED, Key, Row
 from ti_watchdog.vanished.terms import Removal
 
 # `db clean` commits a run's rows before the run itself.
@@ -110,8 +110,22 @@ def _earlier_parent_survives(case: Case, key: Key) -> bool:
     if not task or not is_in_order or task.trigger_rule in STARTS_EARLY:
         return False
     first_event = min((event.at for event in case.events_of(key)), default=case.now)
-    parents = filter(None, map(case.rows.get, _rows_of(task.upstream)))
-    return any(p.try_number <= 1 and (p.start_date or case.now) <= first_event for p in parents)
+    survivors = {
+        parent.task_id
+        for parent in _rows_of(task.upstream)
+        if (row := case.rows.get(parent)) and _ran_once_by(row, first_event)
+    }
+    if case.events_of(key):
+        return bool(survivors)
+    # It may have been skipped for one parent's sake, before the others began or were cleared.
+    is_sure = survivors >= set(task.upstream) and not case.run.may_have_been_cleared
+    return bool(survivors) and is_sure
+
+
+def _ran_once_by(row: Row, moment: datetime) -> bool:
+    """Rows that are skipped or marked get one time as start and end, and in no set order."""
+    started = row.start_date
+    return bool(started and started <= moment and started != row.end_date and row.try_number <= 1)
 
 
 def _started_before_survivors(case: Case, key: Key) -> bool:

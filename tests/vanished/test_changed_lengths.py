@@ -1,0 +1,88 @@
+"""A producer runs again and returns another length, which its mapped task may never follow."""
+
+import pytest
+
+from tests.support.airflow_db import operators
+
+releases = pytest.mark.parametrize("release", ["2.7.3", "2.11.2", "3.1.7", "3.3.1", "3.4.1"])
+
+
+def with_scheduled_rows(airflow, length):
+    run = airflow.start_run("mapped")
+    run.produce("make", length)
+    run.expand("wait", length)
+    for index in range(length):
+        run.set("wait", "scheduled", index)
+    return run
+
+
+@releases
+@pytest.mark.parametrize("defers", [False, True])
+def test_rows_that_were_scheduled_already_run_without_the_new_indexes(stage, release, defers):
+    airflow, watch = stage("sqlite", release)
+    run = with_scheduled_rows(airflow, 2)
+    watch.poll()
+    run.clear("make")
+    run.produce("make", 4)
+    watch.poll()
+    if defers:
+        run.defer("wait", 0)
+        run.set("wait", "scheduled", 0)
+    run.succeed("wait", "publish")
+    run.finish()
+    watch.poll("audit", "vanished")
+
+    assert (watch.incidents(), watch.audit()) == ([], ({}, {}))
+
+
+@releases
+def test_a_producer_that_ran_again_does_not_accuse_its_consumers(stage, release):
+    airflow, watch = stage("sqlite", release)
+    run = airflow.start_run("mapped")
+    run.produce("make", 2)
+    run.expand("wait", 2)
+    run.succeed()
+    run.clear("make")
+    assert watch.audit() == ({}, {})
+    run.produce("make", 5)
+    assert watch.audit() == ({}, {})
+
+    for index in range(2):
+        run.clear("wait", index)
+    run.expand("wait", 5)
+    run.delete_row("wait", 4)
+    run.succeed("wait")
+    # Airflow 2 does not say when a row was scheduled, and so whether for the new length.
+    confidence = "suspected" if airflow.is_2 else "confirmed"
+    assert watch.audit() == ({(run.run_id, "wait", 4): confidence}, {})
+
+
+@releases
+def test_a_retry_of_the_producer_leaves_the_length_certain(stage, release):
+    airflow, watch = stage("sqlite", release)
+    document = airflow.sample("mapped")
+    operators(document)["make"]["retries"] = 1
+    airflow.publish("mapped", document)
+    run = airflow.start_run("mapped")
+    run.set("make", "running")
+    run.retry("make")
+    run.produce("make", 3)
+    run.expand("wait", 3)
+    run.delete_row("wait", 2)
+
+    assert watch.audit() == ({(run.run_id, "wait", 2): "confirmed"}, {})
+
+
+@pytest.mark.parametrize("flavor", ["mysql-8.0", "postgresql", "sqlite"])
+@pytest.mark.parametrize("release", ["2.11.2", "3.4.1"])
+def test_the_log_shows_an_index_beyond_a_length_that_has_shrunk(stage, flavor, release):
+    airflow, watch = stage(flavor, release)
+    run = with_scheduled_rows(airflow, 3)
+    run.succeed()
+    run.clear("make")
+    run.produce("make", 1)
+    run.finish()
+    assert watch.audit() == ({}, {})
+
+    run.delete_row("wait", 2)
+    assert watch.audit() == ({(run.run_id, "wait", 2): "confirmed"}, {})

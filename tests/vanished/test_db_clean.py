@@ -1,0 +1,263 @@
+"""What `airflow db clean` explains, what it only may, and what it cannot."""
+
+from datetime import timedelta
+
+import pytest
+
+from tests.support.airflow_db import shaped
+from ti_watchdog.timestamps import as_utc, iso
+
+releases = pytest.mark.parametrize("release", ["2.11.2", "3.1.7", "3.3.1"])
+TABLES = pytest.mark.parametrize("tables", [("task_instance", "log"), ("task_instance",)])
+
+
+def finished_chain(airflow, run_id=None, days_ago=3):
+    """Its three tasks start an hour apart. Returns the run and when the first one started."""
+    airflow.behind = timedelta(days=days_ago)
+    run = airflow.start_run("chain", run_id)
+    started = airflow.now()
+    for task in ("extract", "wait", "publish"):
+        run.succeed(task)
+        airflow.behind -= timedelta(hours=1)
+    run.finish()
+    airflow.behind = timedelta(0)
+    return run, started
+
+
+@releases
+@TABLES
+@pytest.mark.parametrize(("cut_off_hours", "rows"), [(0.5, 1), (1.5, 2), (5, 3)])
+def test_db_clean_may_leave_a_run_partly_or_wholly_empty(
+    stage, release, tables, cut_off_hours, rows
+):
+    airflow, watch = stage("sqlite", release)
+    airflow.behind = timedelta(days=9)
+    airflow.log("cli_scheduler")
+    _, started = finished_chain(airflow)
+    airflow.db_clean(started + timedelta(hours=cut_off_hours), tables)
+    watch.poll("audit", "vanished")
+    watch.restart()
+    watch.poll("audit", "vanished")
+
+    assert (watch.incidents(), watch.counter("explained_removals_total")) == (
+        [],
+        {"db_clean": rows},
+    )
+
+
+@releases
+@pytest.mark.parametrize("task", ["wait", "publish"])
+def test_a_clean_up_explains_nothing_while_an_earlier_row_survives(stage, release, task):
+    airflow, watch = stage("sqlite", release)
+    run, _ = finished_chain(airflow, "holed")
+    run.delete_row(task)
+    airflow.db_clean(airflow.now() - timedelta(days=90))
+
+    assert watch.audit()[0] == {("holed", task, -1): "confirmed"}
+
+
+@releases
+def test_a_clean_up_explains_nothing_while_an_earlier_run_keeps_its_rows(stage, release):
+    airflow, watch = stage("sqlite", release)
+    finished_chain(airflow, days_ago=4)
+    run, _ = finished_chain(airflow, "emptied")
+    airflow.sql("DELETE FROM task_instance WHERE run_id = :run_id", run_id=run.run_id)
+    airflow.db_clean(airflow.now() - timedelta(days=90))
+
+    assert list(watch.audit()[0].values()) == ["confirmed"] * 3
+
+
+def test_a_clean_up_before_the_run_ended_explains_nothing(stage):
+    airflow, watch = stage()
+    run = airflow.start_run("chain", "later")
+    run.succeed()
+    airflow.db_clean(airflow.now() - timedelta(days=90))
+    run.delete_row("extract")
+    run.finish()
+
+    assert watch.audit()[0] == {("later", "extract", -1): "confirmed"}
+
+
+def test_a_clean_up_does_not_hide_a_first_task_that_the_cascade_took(stage):
+    airflow, watch = stage()
+    run = airflow.start_run("chain", "first")
+    run.cascade("extract")
+    run.finish("failed")
+    airflow.db_clean(airflow.now() - timedelta(days=90))
+
+    assert watch.audit()[0] == {("first", "extract", -1): "confirmed"}
+
+
+@pytest.mark.parametrize(("is_marked", "expected"), [(True, []), (False, ["suspected"])])
+def test_a_cleaned_row_that_ended_deferred_is_explained_if_it_was_marked(
+    stage, is_marked, expected
+):
+    airflow, watch = stage()
+    run = airflow.start_run("chain")
+    run.defer("extract")
+    if is_marked:
+        airflow.log("patch_task_instance", **run.name, task_id="extract")
+    cut_off = airflow.now()
+    run.succeed("wait", "publish")
+    run.finish()
+    airflow.db_clean(cut_off, ["task_instance"])
+
+    assert list(watch.audit()[0].values()) == expected
+
+
+def test_an_empty_run_is_a_loss_unless_it_is_older_than_the_log(stage):
+    airflow, watch = stage()
+    finished_chain(airflow, "old", days_ago=200)
+    airflow.sql("DELETE FROM log")
+    finished_chain(airflow, "young")
+    airflow.sql("DELETE FROM task_instance")
+    airflow.sql("UPDATE log SET id = id + 1000")
+
+    lost, unjudged = watch.audit()
+    assert lost == {("young", task, -1): "confirmed" for task in ("extract", "wait", "publish")}
+    assert list(unjudged) == ["old"]
+
+
+def test_a_stale_active_run_is_only_suspected_while_db_clean_is_at_work(stage):
+    airflow, watch = stage()
+    airflow.behind = timedelta(days=200)
+    airflow.start_run("chain", "stale").succeed("extract")
+    airflow.behind = timedelta(0)
+    watch.poll()
+    airflow.db_clean(airflow.now() - timedelta(days=90), ["task_instance"])
+    watch.poll()
+    assert watch.lost() == {("stale", "extract", -1): "suspected"}
+
+    earlier = airflow.now() - timedelta(hours=1)
+    airflow.sql("UPDATE log SET dttm = :at WHERE event = 'cli_cleanup_tables'", at=earlier)
+    watch.poll()
+    assert watch.lost() == {("stale", "extract", -1): "confirmed"}
+    assert watch.counter("vanished_task_instances_total") == {"unknown": 1}
+
+
+def older_run_of_another_dag(airflow):
+    airflow.behind = timedelta(days=5)
+    run = airflow.start_run("limited")
+    run.succeed()
+    run.finish()
+
+
+def empty(run):
+    for key in list(run.rows):
+        run.delete_row(*key)
+
+
+@pytest.mark.parametrize(
+    ("release", "confidence"),
+    [("2.11.2", "confirmed"), ("3.1.7", "confirmed"), ("3.3.1", "suspected")],
+)
+def test_a_clean_up_that_left_older_rows_of_another_dag_did_not_take_these(
+    stage, release, confidence
+):
+    """From 3.2 it can be limited to some DAGs, and nothing readable says whether it was."""
+    airflow, watch = stage("sqlite", release)
+    older_run_of_another_dag(airflow)
+    empty(finished_chain(airflow)[0])
+    airflow.db_clean(airflow.now() - timedelta(days=90))
+
+    assert list(watch.audit()[0].values()) == [confidence] * 3
+
+
+def test_a_clean_up_of_one_dag_leaves_older_rows_of_the_others(stage):
+    airflow, watch = stage()
+    older_run_of_another_dag(airflow)
+    finished_chain(airflow)
+    airflow.db_clean(airflow.now(), ("task_instance", "log"), dag_id="chain")
+
+    assert airflow.sql("SELECT DISTINCT dag_id FROM task_instance") == [("limited",)]
+    assert watch.audit() == ({}, {})
+
+
+def test_a_later_clean_up_leaves_the_loss_of_a_runs_only_row_confirmed(stage):
+    airflow, watch = stage()
+    older_run_of_another_dag(airflow)
+    airflow.behind = timedelta(0)
+    airflow.publish("single", shaped(airflow, "only"))
+    run = airflow.start_run("single")
+    run.cascade("only")
+    run.finish()
+    before = watch.audit()
+    airflow.db_clean(airflow.now() - timedelta(days=90))
+
+    assert watch.audit() == before == ({(run.run_id, "only", -1): "confirmed"}, {})
+
+
+@pytest.mark.parametrize("release", ["2.7.3", "2.11.2", "3.1.7", "3.3.1"])
+def test_a_run_that_is_cleared_after_a_clean_up_pages_only_for_later_losses(stage, release):
+    airflow, watch = stage("sqlite", release)
+    run, started = finished_chain(airflow, "again")
+    airflow.behind = timedelta(hours=1)
+    airflow.db_clean(started + timedelta(minutes=30), ("task_instance", "log"))
+    airflow.behind = timedelta(0)
+    run.clear("publish")
+    watch.poll("audit", "vanished")
+    assert watch.lost() == {("again", "extract", -1): "suspected"}
+
+    run.delete_row("publish")
+    watch.poll()
+    assert watch.lost()["again", "publish", -1] == "confirmed"
+
+
+@releases
+def test_a_child_that_was_skipped_before_its_parent_is_cleaned_before_it(stage, release):
+    airflow, watch = stage("sqlite", release)
+    airflow.publish("joined", shaped(airflow, "branch join", "slow join"))
+    run = airflow.start_run("joined")
+    run.mark("branch", "skipped")
+    run.mark("join", "skipped")
+    cut_off = airflow.now()
+    run.succeed("slow")
+    run.finish()
+    airflow.db_clean(cut_off, ["task_instance"])
+
+    assert "confirmed" not in watch.audit()[0].values()
+
+
+def trigger_taken_by_a_clean_up(airflow, watch):
+    run = airflow.start_run("chain")
+    run.defer("extract")
+    watch.poll()
+    airflow.db_clean(airflow.now(), tables=["trigger"])
+    watch.poll()
+    assert watch.only().cause == "db_clean_cascade"
+    return run
+
+
+def test_audit_names_a_clean_up_as_a_possible_cause_while_nothing_dates_the_loss(stage):
+    airflow, watch = stage()
+    trigger_taken_by_a_clean_up(airflow, watch)
+
+    [found] = watch.audited()
+    [(began,)] = airflow.sql("SELECT dttm FROM log WHERE event = 'cli_cleanup_tables'")
+    assert (found.cause, found.evidence["possible_db_clean"]) == (
+        "trigger_cascade",
+        iso(as_utc(began)),
+    )
+    assert "perhaps through db clean" in found.summary
+
+
+def test_audit_gives_the_daemons_cause_if_the_run_ended_soon_after_the_clean_up(stage):
+    airflow, watch = stage()
+    trigger_taken_by_a_clean_up(airflow, watch).finish("failed")
+
+    [found] = watch.audited()
+    assert found.cause == "db_clean_cascade"
+    assert "possible_db_clean" not in found.evidence
+
+
+def test_a_clean_up_that_left_an_older_trigger_is_no_possible_cause(stage):
+    airflow, watch = stage()
+    airflow.behind = timedelta(hours=1)
+    airflow.add_trigger()
+    airflow.behind = timedelta(0)
+    airflow.start_run("chain").cascade("extract")
+    airflow.db_clean(airflow.now() - timedelta(days=90))
+
+    [found] = watch.audited()
+    assert found.cause == "trigger_cascade"
+    assert "possible_db_clean" not in found.evidence
