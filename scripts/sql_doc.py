@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from scripts.sql_statements import Statement, named_statements, recording
-from scripts.sql_tour import tour, tour_of_an_empty_database
+from scripts.sql_tour import tour, tour_of_another_database
 from tests.support.airflow_release import RELEASES
 from tests.support.servers import start_server
 from ti_watchdog.words import enumerated
@@ -60,7 +60,7 @@ def record() -> tuple[dict[Statement, Forms], dict[str, list[str]]]:
             with start_server(flavor, options) as server:
                 # First, so that the order of a session's statements does not depend on timing.
                 sites[:] = [(name, release) for release in RELEASES]
-                tour_of_an_empty_database(server.create_database(None), Path(states, name))
+                tour_of_another_database(server.create_database(None), Path(states, name))
                 for release in RELEASES:
                     sites[:] = [(name, release)]
                     tour(server.create_database(release), Path(states, name + release))

@@ -20,7 +20,7 @@ SOURCE = Path(ti_watchdog.__file__).parent
 # The store's statements go to the state file, and the demo's to its pretend Airflow.
 NOT_FOR_THE_METADATA_DATABASE = ("store", "demo")
 SESSION_FILES = [SOURCE / "metadb" / f"{name}.py" for name in ("mysql", "postgresql", "sqlite")]
-QUERY = re.compile(r"\s*(SELECT|SHOW)\s")
+QUERY = re.compile(r"\s*(SELECT|SHOW|WITH)\s")
 LABEL = re.compile(r"/\* (\d+) \*/")
 
 

@@ -40,7 +40,8 @@ def tour(database: Database, state_dir: Path) -> None:
         watch.close()
 
 
-def tour_of_an_empty_database(database: Database, state_dir: Path) -> None:
+def tour_of_another_database(database: Database, state_dir: Path) -> None:
+    execute(database.engine, ["CREATE TABLE other (id INTEGER)"])
     watch = Watch(database.reader_url, state_dir, **SETTINGS)
     with watch.database.snapshot(airflow_schema=False) as snapshot:
         time.sleep(2 * LIMIT_SLACK_SECONDS)  # A transaction that lasts has its limit tightened.
