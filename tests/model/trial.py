@@ -111,7 +111,7 @@ def _name(truth, key):
 
 
 def _doubt(truth, name):
-    if name in {_name(truth, key) for key in truth.cleaned}:
+    if (name[0], -1) in truth.cleaned or name in {_name(truth, key) for key in truth.cleaned}:
         return CLEANED
     return NEVER_CREATED if name in truth.outgrown and name not in truth.run.rows else None
 

@@ -51,6 +51,7 @@ class RunTruth:
         self._logged = set()
         self._results = 0
         self._has_met_a_clean_up = self._was_at_rest_for_a_clean_up = False
+        self._is_seen_since_a_clean_up = True
         self._is_producer_in_doubt = False
 
     def length(self, task):
@@ -87,6 +88,7 @@ class RunTruth:
         """With no `cut_off` the clean-up was for another DAG."""
         run = self.run
         self._has_met_a_clean_up = True
+        self._is_seen_since_a_clean_up = False
         self._was_at_rest_for_a_clean_up |= run.state != "running"
         self.is_unwatched_change |= run.state != "running"
         old = {k for k, row in run.rows.items() if cut_off and (row.started or cut_off) < cut_off}
@@ -126,6 +128,7 @@ class RunTruth:
 
     def after_a_poll(self):
         self._seen = set(self.run.rows) if self.run.state == "running" else set()
+        self._is_seen_since_a_clean_up = True
         self.is_unwatched_change = False
 
     def _excuse(self, key):
@@ -133,7 +136,8 @@ class RunTruth:
         (task, index), today = key, airflow.versions[run.dag_id]
         if airflow.is_2 and task not in today.tasks:
             return LIKE_THE_SLA_CHECK
-        if self._was_at_rest_for_a_clean_up and (key not in self._seen or run.state != "running"):
+        has_outlived_it = key in self._seen and self._is_seen_since_a_clean_up
+        if self._was_at_rest_for_a_clean_up and not (has_outlived_it and run.state == "running"):
             return LIKE_A_CLEAN_UP
         held = self._indexes(task)
         if key in self._seen or key in self._logged or index < max(held, default=index):

@@ -1,5 +1,7 @@
 """A producer runs again and returns another length, which its mapped task may never follow."""
 
+import json
+
 import pytest
 
 from tests.support.airflow_db import operators
@@ -86,3 +88,37 @@ def test_the_log_shows_an_index_beyond_a_length_that_has_shrunk(stage, flavor, r
 
     run.delete_row("wait", 2)
     assert watch.audit() == ({(run.run_id, "wait", 2): "confirmed"}, {})
+
+
+@releases
+def test_a_task_that_lost_its_only_row_had_the_length_that_was_seen(stage, release):
+    airflow, watch = stage("sqlite", release)
+    run = with_scheduled_rows(airflow, 1)
+    run.delete_row("make")
+    watch.poll()
+    run.add_rows([("make", -1)])
+    run.produce("make", 3)
+    run.delete_row("wait", 0)
+    watch.poll("vanished", "audit", "vanished")
+
+    assert watch.lost() == {(run.run_id, "wait", 0): "confirmed"}
+
+
+@pytest.mark.parametrize("flavor", ["mysql-8.0", "postgresql", "sqlite"])
+def test_each_pass_of_a_loop_has_the_length_that_its_own_producer_returned(stage, flavor):
+    airflow, watch = stage(flavor, "3.4.1")
+    document = airflow.sample("looped")
+    fed = operators(airflow.sample("mapped"))["wait"]["op_kwargs_expand_input"]
+    fed = json.loads(json.dumps(fed).replace('"make"', '"body.first"'))
+    operators(document)["body.second"]["op_kwargs_expand_input"] = fed
+    airflow.publish("looped", document)
+    airflow.start_loop(passes=2)
+    airflow.sql("UPDATE task_instance SET state = 'success'")
+    producers = "SELECT id, region_index FROM task_instance WHERE task_id = 'body.first'"
+    for owner, iteration in airflow.sql(producers):
+        result = {"key": "return_value", "mapped_length": iteration, "task_instance_id": owner}
+        airflow.tables.insert("xcom_v2", id=airflow.tables.uuid(), **result)
+    airflow.sql("DELETE FROM task_instance WHERE task_id = 'body.second' AND region_index = 1")
+
+    found = [(each.map_index, each.evidence["iteration"]) for each in watch.audited()]
+    assert found == [(1, 2)]

@@ -77,6 +77,8 @@ class Row(NamedTuple):
 Rows = dict[Key, Row]
 Indexes = dict[tuple[str, int], set[int]]
 """The map indexes that have a row, by task and iteration."""
+Sizes = dict[tuple[str, int], int]
+"""The size of each producer's output, by task and iteration."""
 
 
 class NewId(NamedTuple):

@@ -1,13 +1,13 @@
 """The structure witness: which rows the run's DAG versions call for."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 
 from ti_watchdog.vanished.detect.claims import Claim, Claims
 from ti_watchdog.vanished.detect.timeline import Expanded, Timeline
 from ti_watchdog.vanished.lengths import evaluate, producers
-from ti_watchdog.vanished.model import UNMAPPED, Indexes, Key, Rows, Run, first_start
+from ti_watchdog.vanished.model import UNMAPPED, Indexes, Key, Rows, Run, Sizes, first_start
 from ti_watchdog.vanished.structure import RunStructure, Structure, Task
 from ti_watchdog.vanished.terms import Witness
 
@@ -39,7 +39,7 @@ def expect(
     run: Run,
     indexes: Indexes,
     structure: RunStructure,
-    sizes: Mapping[str, int],
+    sizes: Sizes,
     timeline: Timeline | None = None,
     born_at: datetime | None = None,
 ) -> Expectation:
@@ -80,7 +80,7 @@ class _Witness:
         run: Run,
         indexes: Indexes,
         structure: RunStructure,
-        sizes: Mapping[str, int],
+        sizes: Sizes,
         timeline: Timeline | None,
         born: datetime | None,
         expectation: Expectation,
@@ -134,12 +134,12 @@ class _Witness:
         claim = IN_EVERY_VERSION if all(forms) else IN_FIRST_VERSION
         if self._rewritten_at and not self._indexes:
             claim = IN_REWRITTEN_VERSION  # Airflow rewrites a version that no row refers to.
-        length = self._length(tasks)
+        length = self._length(tasks, key.iteration)
         is_known = length and self._has_expanded(key, tasks, set()) is Expanded.SURELY
         self._claim(key, range(length or 0) if is_known else (UNMAPPED,), claim)
 
     def _examine_length(self, key: Key, tasks: list[Task], held: set[int]) -> None:
-        length = self._length(tasks)
+        length = self._length(tasks, key.iteration)
         if length is None or self._rewritten_at or len(self._versions) > 1:
             self._expectation.undecided.add(key.task_id)
         if not (absent := set(range(length or 0)) - held):
@@ -164,17 +164,22 @@ class _Witness:
         self._expectation.undecided.add(key.task_id)
         self._expectation.unproven.update(key._replace(map_index=index) for index in indexes)
 
-    def _length(self, tasks: list[Task]) -> int | None:
-        lengths = [n for task in tasks if (n := evaluate(task.length, self._sizes)) is not None]
-        in_loop = any(
-            (producer := self._versions[-1].structure.tasks.get(name)) and producer.loop
-            for task in tasks
-            for name in producers(task.length)
-        )
-        return min(lengths) if len(lengths) == len(tasks) and not in_loop else None
+    def _length(self, tasks: list[Task], iteration: int) -> int | None:
+        found = (evaluate(task.length, self._inputs(task, iteration)) for task in tasks)
+        lengths = [length for length in found if length is not None]
+        return min(lengths) if len(lengths) == len(tasks) else None
+
+    def _inputs(self, task: Task, iteration: int) -> dict[str, int]:
+        """A producer in a loop feeds its own pass. Which pass feeds any other task is not known."""
+        sizes = {}
+        for name in producers(task.length):
+            producer = self._versions[-1].structure.tasks.get(name)
+            is_in_step = producer and producer.loop == task.loop
+            if (size := self._sizes.get((name, iteration if is_in_step else 0))) is not None:
+                sizes[name] = size
+        return sizes
 
     def _has_expanded(self, key: Key, tasks: list[Task], held: set[int]) -> Expanded:
         if self._timeline is None:
             return Expanded.SURELY
-        keys = (key._replace(map_index=index) for index in held)
-        return self._timeline.has_expanded(tasks, keys, self._rewritten_at)
+        return self._timeline.has_expanded(key, tasks, held, self._rewritten_at)

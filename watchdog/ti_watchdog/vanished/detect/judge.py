@@ -85,7 +85,8 @@ def _gather_claims(case: Case, reported: Collection[Key]) -> Claims:
     witnessed = indexes_of((*claims, *reported))
     for key, structural in case.expectation.claims.items():
         claims.setdefault(key, []).extend(structural)
-    known = indexes_of(reported)
+    seen = (key for key in case.difference.gone if key.map_index != UNMAPPED)
+    known = indexes_of(seen) | indexes_of(reported)
     for task, claimed in indexes_of(claims).items():
         if task not in indexes:
             had = _indexes_it_had(claimed, witnessed.get(task, set()), known.get(task, set()))
@@ -101,10 +102,10 @@ def _is_outdated(case: Case, key: Key, trace_at: datetime | None) -> bool:
     return was_placeholder and trace_at < case.recollection.keys_read_at
 
 
-def _indexes_it_had(claimed: set[int], witnessed: set[int], reported: set[int]) -> set[int]:
+def _indexes_it_had(claimed: set[int], witnessed: set[int], known: set[int]) -> set[int]:
     """A task with no row left lost either its placeholder or its indexes, never both."""
-    if reported:  # It cannot have grown since, whatever its producer has returned.
-        return reported if reported == {UNMAPPED} else witnessed - {UNMAPPED}
+    if known:  # It has not grown since it was seen or reported, whatever its producer returns.
+        return known if known == {UNMAPPED} else witnessed - {UNMAPPED}
     if claimed == {UNMAPPED, 0}:
         return {0}  # An expansion to one row only renames it, which no fingerprint shows.
     return {UNMAPPED} if {UNMAPPED} in (claimed, witnessed) else claimed - {UNMAPPED}

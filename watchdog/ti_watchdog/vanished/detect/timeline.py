@@ -29,28 +29,31 @@ class Timeline:
     events: Mapping[Key, Sequence[Event]]
 
     def has_expanded(
-        self, tasks: Collection[Task], held: Iterable[Key], edited_at: datetime | None
+        self, key: Key, tasks: Collection[Task], held: Iterable[int], edited_at: datetime | None
     ) -> Expanded:
-        """`tasks` are the forms of one mapped task, and `held` the rows that it has."""
+        """`tasks` are the forms of the mapped task of `key`, and `held` the indexes that it has."""
         names = {name for task in tasks for name in producers(task.length)}
-        sources = {key: row for key, row in self.rows.items() if key.task_id in names}
+        sources = {
+            source: row
+            for source, row in self.rows.items()
+            if source.task_id in names and source.iteration in (0, key.iteration)
+        }
         if any(row.state not in FINISHED for row in sources.values()):
             return Expanded.NOT_KNOWN
-        rows = {key: self.rows[key] for key in held}
-        turns = (at for row in rows.values() for at in (row.scheduled_at, row.start_date) if at)
+        rows = [self.rows[key._replace(map_index=index)] for index in held]
+        turns = (at for row in rows for at in (row.scheduled_at, row.start_date) if at)
         first_turn = min(turns, default=None)
         changes = [
             row.end_date or row.updated_at
-            for key, row in sources.items()
-            if self._may_have_produced_before(key, row, first_turn)
+            for source, row in sources.items()
+            if self._may_have_produced_before(source, row, first_turn)
         ]
         changed_at = max(filter(None, (edited_at, *changes)), default=None)
-        if changed_at is None or any(_was_scheduled_since(changed_at, r) for r in rows.values()):
+        if changed_at is None or any(_was_scheduled_since(changed_at, r) for r in rows):
             return Expanded.SURELY
         # Most clears take the tasks downstream too, and those then wait for the producer.
         is_cleared_too = any(
-            self._may_have_been_cleared(key, row) and _may_be_later(changed_at, row)
-            for key, row in rows.items()
+            self._may_have_been_cleared(key, row) and _may_be_later(changed_at, row) for row in rows
         )
         return Expanded.PROBABLY if is_cleared_too else Expanded.NOT_KNOWN
 
