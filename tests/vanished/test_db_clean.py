@@ -173,14 +173,17 @@ def test_a_clean_up_of_one_dag_leaves_older_rows_of_the_others(stage):
     assert watch.audit() == ({}, {})
 
 
-def test_a_later_clean_up_leaves_the_loss_of_a_runs_only_row_confirmed(stage):
+@pytest.mark.parametrize("has_ended", [True, False])
+def test_a_later_clean_up_leaves_the_loss_of_a_runs_only_row_confirmed(stage, has_ended):
     airflow, watch = stage()
     older_run_of_another_dag(airflow)
-    airflow.behind = timedelta(0)
+    airflow.behind = timedelta(days=2)
     airflow.publish("single", shaped(airflow, "only"))
     run = airflow.start_run("single")
     run.cascade("only")
-    run.finish()
+    if has_ended:
+        run.finish()
+    airflow.behind = timedelta(0)
     before = watch.audit()
     airflow.db_clean(airflow.now() - timedelta(days=90))
 

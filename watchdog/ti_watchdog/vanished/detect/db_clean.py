@@ -27,7 +27,9 @@ AGED_OUT = Unjudged("rows are missing, and it is older than the oldest entry of 
 
 def db_clean_excuse(case: Case, key: Key) -> Excuse:
     """It deletes every row that started before its cut-off, which is not readable."""
-    return _since_the_last_clear(case, key) or _before_the_last_clear(case, key)
+    ended_at = case.run.ended_at
+    excuse = _since_the_end(case, key, ended_at) if ended_at else _while_active(case, key)
+    return excuse or _before_the_last_clear(case, key)
 
 
 def _before_the_last_clear(case: Case, key: Key) -> Excuse:
@@ -40,15 +42,17 @@ def _before_the_last_clear(case: Case, key: Key) -> Excuse:
     return BEFORE_A_CLEAR if is_possible and not _earlier_row_survives(case, key) else None
 
 
-def _since_the_last_clear(case: Case, key: Key) -> Excuse:
-    ended_at = case.run.ended_at
-    if ended_at is None:
-        is_cleaning = any(
-            case.now - at < CLEAN_UP_DURATION and at - case.born_at > OLD_RUN
-            for at in case.traces.clean_ups
-        )
-        is_spared = not is_cleaning or case.lost_trigger(key) or _earlier_row_survives(case, key)
-        return None if is_spared else CLEANING
+def _while_active(case: Case, key: Key) -> Excuse:
+    is_cleaning = any(
+        case.now - at < CLEAN_UP_DURATION and at - case.born_at > OLD_RUN
+        for at in case.traces.clean_ups
+    )
+    if not is_cleaning or case.lost_trigger(key) or _earlier_row_survives(case, key):
+        return None
+    return None if case.ended_deferred(key) and _needs_two_filters(case, key) else CLEANING
+
+
+def _since_the_end(case: Case, key: Key, ended_at: datetime) -> Excuse:
     is_logged = any(at > ended_at for at in case.traces.clean_ups)
     if not (is_logged or _has_aged_out(case, ended_at)) or _earlier_row_survives(case, key):
         return None
