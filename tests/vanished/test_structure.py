@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.support.airflow_db import operators, with_task, without_task
+from tests.support.airflow_db import operators, shaped, with_task, without_task
 
 releases = pytest.mark.parametrize("release", ["2.7.3", "2.11.2", "3.0.6", "3.3.1", "3.4.1"])
 LITERAL_LENGTHS = {"wait": 3, "product": 6, "pairs": 2}
@@ -160,6 +160,16 @@ def test_a_literal_that_grew_in_airflow_2_does_not_accuse_rows_that_are_done(sta
     run.adopt_latest_version()
 
     assert watch.audit() == ({}, {})
+
+
+def test_airflow_2_may_store_the_same_dag_again(stage):
+    airflow, watch = stage(release="2.11.2")
+    airflow.publish("single", shaped(airflow, "only"))
+    run = airflow.start_run("single")
+    run.delete_row("only")
+    airflow.publish("single", shaped(airflow, "only"))
+
+    assert watch.audit() == (confirmed(run, ("only", -1)), {})
 
 
 def test_the_log_of_a_deleted_namesake_is_no_evidence(stage):

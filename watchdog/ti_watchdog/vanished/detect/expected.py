@@ -132,8 +132,8 @@ class _Witness:
             self._expectation.unjudged = ADDED_LATER
             return
         claim = IN_EVERY_VERSION if all(forms) else IN_FIRST_VERSION
-        if self._rewritten_at and not self._indexes:
-            claim = IN_REWRITTEN_VERSION  # Airflow rewrites a version that no row refers to.
+        if self._rewritten_at and not (self._indexes or self._run.began_on_airflow_2):
+            claim = IN_REWRITTEN_VERSION  # Airflow 3 rewrites a version that no row refers to.
         length = self._length(tasks, key.iteration)
         is_known = length and self._has_expanded(key, tasks, set()) is Expanded.SURELY
         self._claim(key, range(length or 0) if is_known else (UNMAPPED,), claim)
