@@ -102,9 +102,11 @@ def _needs_two_filters(case: Case, key: Key) -> bool:
 
 
 def _started_after(case: Case, key: Key) -> datetime:
-    # In a pruned log the first `running` that is left may be a resumption.
-    start = None if _is_log_pruned(case, case.born_after) else _logged_start(case, key)
-    return start or case.born_after
+    """With the earliest events out of reach, the first `running` may be a resumption."""
+    is_dated_by_a_row = case.born_at != case.run.born_at
+    if _is_log_pruned(case, case.born_after) or is_dated_by_a_row:
+        return case.born_after
+    return _logged_start(case, key) or case.born_after
 
 
 def _earlier_parent_survives(case: Case, key: Key) -> bool:
