@@ -508,6 +508,7 @@ class Run:
             return
         if self.tables.columns("task_instance_history") and row.recorded_try < row.try_number:
             columns = self._columns(task, index, row) | {"task_instance_id": row.id}
+            columns["start_date"] = row.started
             del columns["id"]
             self.tables.insert("task_instance_history", **columns)
             row.recorded_try = row.try_number

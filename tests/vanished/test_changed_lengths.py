@@ -91,6 +91,19 @@ def test_the_log_shows_an_index_beyond_a_length_that_has_shrunk(stage, flavor, r
 
 
 @releases
+def test_a_producer_that_was_lost_and_made_anew_has_produced_before(stage, release):
+    airflow, watch = stage("sqlite", release)
+    run = airflow.start_run("mapped")
+    run.produce("make", 2)
+    run.expand("wait", 2)
+    run.delete_row("make")
+    run.add_rows([("make", -1)])
+    run.produce("make", 3)
+
+    assert watch.audit() == ({}, {})
+
+
+@releases
 def test_a_task_that_lost_its_only_row_had_the_length_that_was_seen(stage, release):
     airflow, watch = stage("sqlite", release)
     run = with_scheduled_rows(airflow, 1)

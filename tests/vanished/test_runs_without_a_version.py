@@ -37,6 +37,20 @@ def test_a_loss_on_airflow_2_is_found_after_the_upgrade(stage, flavor, names_the
     )
 
 
+@flavors
+def test_earlier_tries_tie_the_log_to_a_run_whose_dates_a_clear_has_moved(stage, flavor):
+    airflow, watch = stage(flavor, "2.11.2")
+    run = airflow.start_run("chain")
+    run.succeed("extract")
+    run.cascade("wait")
+    run.finish("failed")
+    run.clear("extract")
+    run.succeed("extract")
+    airflow.publish("chain", with_task(airflow.sample("chain"), "added"))
+
+    assert watch.audit()[0] == {(run.run_id, "wait", -1): "confirmed"}
+
+
 def test_a_migrated_run_is_not_accused_of_a_task_that_its_dag_gained_since(stage):
     airflow, watch = stage(release="3.1.7")
     run = migrated_run(airflow)

@@ -66,9 +66,9 @@ def expect(
     return expectation
 
 
-def birth_of(run: Run, rows: Rows) -> datetime | None:
+def birth_of(run: Run, rows: Rows, first_try: datetime | None) -> datetime | None:
     """The earliest moment at which this run, and not a namesake, is known to have existed."""
-    dates = [run.born_at, first_start(rows)]
+    dates = [run.born_at, first_start(rows), first_try]
     if run.born_at is None:
         dates += [run.updated_at, *(row.end_date or row.updated_at for row in rows.values())]
     return min(filter(None, dates), default=None)

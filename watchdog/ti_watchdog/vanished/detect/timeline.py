@@ -41,12 +41,12 @@ class Timeline:
         if any(row.state not in FINISHED for row in sources.values()):
             return Expanded.NOT_KNOWN
         rows = [self.rows[key._replace(map_index=index)] for index in held]
-        turns = (at for row in rows for at in (row.scheduled_at, row.start_date) if at)
-        first_turn = min(turns, default=None)
+        dates = (at for row in rows for at in (row.scheduled_at, row.start_date, row.updated_at))
+        expanded_by = min(filter(None, dates), default=None)
         changes = [
             row.end_date or row.updated_at
             for source, row in sources.items()
-            if self._may_have_produced_before(source, row, first_turn)
+            if self._may_have_produced_before(source, row, expanded_by)
         ]
         changed_at = max(filter(None, (edited_at, *changes)), default=None)
         if changed_at is None or any(_was_scheduled_since(changed_at, r) for r in rows):
@@ -57,10 +57,10 @@ class Timeline:
         )
         return Expanded.PROBABLY if is_cleared_too else Expanded.NOT_KNOWN
 
-    def _may_have_produced_before(self, key: Key, row: Row, first_turn: datetime | None) -> bool:
+    def _may_have_produced_before(self, key: Key, row: Row, expanded_by: datetime | None) -> bool:
         started = row.start_date
         # A producer that was lost and made anew is on its first try again.
-        if started and first_turn and first_turn < started:
+        if started and expanded_by and expanded_by < started:
             return True
         earlier = {e.name for e in self.events.get(key, ()) if started and e.at < started}
         if "success" in earlier:

@@ -32,6 +32,7 @@ from ti_watchdog.vanished.read.rows import (
     Detail,
     PackedRows,
     archived_tries,
+    first_start_in_history,
     read_rows,
     tries_in_history,
 )
@@ -103,7 +104,8 @@ class CaseReader:
         packed, structure = by_run[run.ref.id], structures[run.ref.id]
         sizes = read_sizes(snapshot, structures)[run.ref.id]
         rows = unpack_rows(packed.text)
-        indexes, born_at = indexes_of(rows), birth_of(run, rows)
+        indexes = indexes_of(rows)
+        born_at = birth_of(run, rows, first_start_in_history(snapshot, run, rows))
 
         def expect_by(events: Mapping[Key, Sequence[Event]]) -> Expectation:
             timeline = Timeline(structure, rows, events)

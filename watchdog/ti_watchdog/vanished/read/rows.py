@@ -17,7 +17,7 @@ from ti_watchdog.metadb.packed import (
 )
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import as_utc
-from ti_watchdog.vanished.model import NO_STATE, Key, RunRef
+from ti_watchdog.vanished.model import NO_STATE, Key, Rows, Run, RunRef
 from ti_watchdog.vanished.residue import ArchivedTry
 
 # A subquery for each run, which MySQL answers a quarter faster than a GROUP BY.
@@ -40,6 +40,12 @@ SELECT task_id, map_index, MAX(try_number) FROM task_instance_history
 WHERE dag_id = :dag_id AND run_id = :run_id AND task_id IN :tasks GROUP BY task_id, map_index
 """
 """For a row that has a new id: whether a retry or a clear accounts for that."""
+
+FIRST_START_IN_HISTORY = """
+SELECT MIN(start_date) FROM task_instance_history
+WHERE dag_id = :dag_id AND run_id = :run_id AND task_id IN :tasks
+"""
+"""For a cleared run that may have lost a row and has no date of creation: its first try."""
 
 
 class Detail(Enum):
@@ -110,6 +116,19 @@ def archived_tries(
             ArchivedTry(id_tail, reason == "superseded", as_utc(updated or None))
         )
     return tries
+
+
+def first_start_in_history(snapshot: Snapshot, run: Run, rows: Rows) -> datetime | None:
+    """A clear moves a run's dates, but its earlier tries go only when it is deleted."""
+    schema = snapshot.schema
+    is_of_use = schema.has("task_instance_history") and not schema.has("dag_run", "created_at")
+    tasks = sorted({key.task_id for key, row in rows.items() if row.try_number > 1})
+    if not (is_of_use and run.was_cleared and tasks):
+        return None
+    started: datetime | None = snapshot.value(
+        FIRST_START_IN_HISTORY, dag_id=run.ref.dag_id, run_id=run.ref.run_id, tasks=tasks
+    )
+    return as_utc(started)
 
 
 def tries_in_history(snapshot: Snapshot, run: RunRef, tasks: Collection[str]) -> dict[Key, int]:
