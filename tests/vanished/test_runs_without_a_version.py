@@ -124,8 +124,8 @@ def test_a_deleted_version_is_named_and_the_rows_that_went_with_it_are_found(sta
     airflow, watch = stage(release="3.0.6")
     run = airflow.start_run("chain")
     run.succeed()
-    run.finish()
     airflow.log("success", **run.name, task_id="wait", map_index=-1)
+    run.finish()
     airflow.publish("chain", with_task(airflow.sample("chain"), "added"))
     airflow.sql("DELETE FROM dag_version WHERE version_number = 1")
 

@@ -96,6 +96,10 @@ class StatusBoard:
         """The scheduler still turns, whatever the database does."""
         return self._clock() - self._last_pulse < PULSE_LIMIT_SECONDS
 
+    @property
+    def is_ready(self) -> bool:
+        return is_ready(self.checks())
+
 
 def is_ready(checks: Iterable[CheckStatus]) -> bool:
     """Every check that can run is current, and at least one can."""
