@@ -113,7 +113,20 @@ class Operations:
 
     def clear_producer(self):
         run = self._pick(run for run in self._active() if run.truth.size is not None)
-        return run and ("make", -1) in run.rows and self._clear(run, ("make", -1))
+        if not run or ("make", -1) not in run.rows:
+            return False
+        self._clear(run, ("make", -1))
+        waiting = {task for (task, _), row in run.rows.items() if row.state == "scheduled"}
+        if any(MAPPED.get((run.dag_id, task)) == "make" for task in waiting):
+            self._overtake(run)
+        return True
+
+    def _overtake(self, run):
+        """The producer returns another length while its mapped rows still wait for a slot."""
+        size = (run.truth.size + 2) % 5
+        run.produce("make", size)
+        run.truth.ran(("make", -1))
+        run.truth.produced(size)
 
     def _clear(self, run, key):
         run.truth.clearing(key)
