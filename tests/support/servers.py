@@ -258,6 +258,13 @@ class Server:
         self._add_reader(database)
         return database
 
+    def copy_database(self, original):
+        """A database with the tables and rows of `original`, which nothing else may be using."""
+        database = Database(self, f"airflow_{next(self._numbers)}", original.release)
+        self.create_copy(database, original)
+        self._add_reader(database)
+        return database
+
     def _add_reader(self, database):
         names = {"database": database.name, "reader": database.reader, "password": READER_PASSWORD}
         execute(database.engine, [statement.format(**names) for statement in self.create_reader])
@@ -363,6 +370,13 @@ class MySQL(Server):
         self.administer(
             f"CREATE DATABASE {database.name} CHARACTER SET utf8mb4 COLLATE utf8mb4_unicode_ci"
         )
+
+    def create_copy(self, database, original):
+        self.create_empty(database)
+        for name in sa.inspect(original.engine).get_table_names():
+            source = f"{original.name}.`{name}`"
+            [(_, create)] = self.ask(f"SHOW CREATE TABLE {source}")
+            database.execute_unchecked([create, f"INSERT INTO `{name}` SELECT * FROM {source}"])
 
     def create_database(self, release="3.3.1"):
         before = self._changes_of_tables()
@@ -491,6 +505,10 @@ class PostgreSQL(Server):
 
     def create_empty(self, database):
         self.administer(f"CREATE DATABASE {database.name}")
+
+    def create_copy(self, database, original):
+        original.engine.dispose()
+        self.administer(f"CREATE DATABASE {database.name} TEMPLATE {original.name}")
 
     def drop_database(self, database):
         self.administer(
