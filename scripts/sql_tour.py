@@ -40,7 +40,8 @@ def tour(database: Database, state_dir: Path) -> None:
         watch.close()
 
 
-def tour_of_an_empty_database(database: Database, state_dir: Path) -> None:
+def tour_of_another_database(database: Database, state_dir: Path) -> None:
+    execute(database.engine, ["CREATE TABLE other (id INTEGER)"])
     watch = Watch(database.reader_url, state_dir, **SETTINGS)
     with watch.database.snapshot(airflow_schema=False) as snapshot:
         time.sleep(2 * LIMIT_SLACK_SECONDS)  # A transaction that lasts has its limit tightened.
@@ -78,14 +79,16 @@ def _lost_rows(airflow: Airflow, watch: Watch) -> None:
     first.succeed("make")
     late.set("publish", "failed")
     late.delete_row("extract")
+    airflow.db_clean(airflow.now() - timedelta(days=90))
     watch.poll("vanished", "audit")
 
 
 def _runs_without_a_structure(airflow: Airflow, watch: Watch) -> None:
-    run = airflow.start_run("limited", created_dag_version_id=None)
+    run = airflow.start_run("limited", created_dag_version_id=None, triggered_by=None)
     run.delete_row("wait")
     if airflow.is_2:
         airflow.publish("limited", with_task(airflow.sample("limited"), "added"))
+        airflow.start_subdag_run("chain.wait")
     else:
         airflow.sql("UPDATE task_instance SET dag_version_id = NULL WHERE dag_id = 'limited'")
     watch.poll()

@@ -77,6 +77,8 @@ class Row(NamedTuple):
 Rows = dict[Key, Row]
 Indexes = dict[tuple[str, int], set[int]]
 """The map indexes that have a row, by task and iteration."""
+Sizes = dict[tuple[str, int], int]
+"""The size of each producer's output, by task and iteration."""
 
 
 class NewId(NamedTuple):
@@ -135,6 +137,11 @@ class Run:
     def has_lost_its_version(self) -> bool:
         """Deleting a DAG version takes it out of the runs that were created with it."""
         return self.version is None and not (self.began_on_airflow_2 or self.is_test)
+
+    @property
+    def may_have_been_cleared(self) -> bool:
+        """Airflow 2.7 does not count clears."""
+        return self.was_cleared or self.born_after != self.born_at
 
     @property
     def is_active(self) -> bool:

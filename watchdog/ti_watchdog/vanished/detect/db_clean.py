@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from ti_watchdog.metadb.release import Release
 from ti_watchdog.vanished.detect.case import STARTS_EARLY, Case
 from ti_watchdog.vanished.detect.claims import Doubt, Excuse, Unjudged
-from ti_watchdog.vanished.model import NO_STATE, UNMAPPED, Key
+from ti_watchdog.vanished.model import NO_STATE, UNMAPPED, Key, Row
 from ti_watchdog.vanished.terms import Removal
 
 # `db clean` commits a run's rows before the run itself.
@@ -20,6 +20,7 @@ ONLY_IF_FILTERED = Doubt(
     "A clean-up ran after the run ended, but it left this row's events and older rows of other "
     "DAGs. It took this row only if it was limited to some DAGs and tables."
 )
+BEFORE_A_CLEAR = Doubt("A clean-up ran before the run was cleared, and may have reached this row.")
 CLEANING = Doubt("A clean-up has just begun, and may be about to delete this old run.")
 AGED_OUT = Unjudged("rows are missing, and it is older than the oldest entry of the log")
 
@@ -27,13 +28,31 @@ AGED_OUT = Unjudged("rows are missing, and it is older than the oldest entry of 
 def db_clean_excuse(case: Case, key: Key) -> Excuse:
     """It deletes every row that started before its cut-off, which is not readable."""
     ended_at = case.run.ended_at
-    if ended_at is None:
-        is_cleaning = any(
-            case.now - at < CLEAN_UP_DURATION and at - case.born_at > OLD_RUN
-            for at in case.traces.clean_ups
-        )
-        is_spared = not is_cleaning or case.lost_trigger(key) or _earlier_row_survives(case, key)
-        return None if is_spared else CLEANING
+    excuse = _since_the_end(case, key, ended_at) if ended_at else _while_active(case, key)
+    return excuse or _before_the_last_clear(case, key)
+
+
+def _before_the_last_clear(case: Case, key: Key) -> Excuse:
+    """The run may have been at rest then. It may need the row now, so that is only a doubt."""
+    sightings = [case.born_after, *(event.at for event in case.events_of(key)[-1:])]
+    if case.recollection and case.remembered(key):
+        sightings.append(case.recollection.seen_at)
+    queued_at = case.run.queued_at or case.born_at
+    is_possible = any(max(sightings) < at < queued_at for at in case.traces.clean_ups)
+    return BEFORE_A_CLEAR if is_possible and not _earlier_row_survives(case, key) else None
+
+
+def _while_active(case: Case, key: Key) -> Excuse:
+    is_cleaning = any(
+        case.now - at < CLEAN_UP_DURATION and at - case.born_at > OLD_RUN
+        for at in case.traces.clean_ups
+    )
+    if not is_cleaning or case.lost_trigger(key) or _earlier_row_survives(case, key):
+        return None
+    return None if case.ended_deferred(key) and _needs_two_filters(case, key) else CLEANING
+
+
+def _since_the_end(case: Case, key: Key, ended_at: datetime) -> Excuse:
     is_logged = any(at > ended_at for at in case.traces.clean_ups)
     if not (is_logged or _has_aged_out(case, ended_at)) or _earlier_row_survives(case, key):
         return None
@@ -95,8 +114,22 @@ def _earlier_parent_survives(case: Case, key: Key) -> bool:
     if not task or not is_in_order or task.trigger_rule in STARTS_EARLY:
         return False
     first_event = min((event.at for event in case.events_of(key)), default=case.now)
-    parents = filter(None, map(case.rows.get, _rows_of(task.upstream)))
-    return any(p.try_number <= 1 and (p.start_date or case.now) <= first_event for p in parents)
+    survivors = {
+        parent.task_id
+        for parent in _rows_of(task.upstream)
+        if (row := case.rows.get(parent)) and _ran_once_by(row, first_event)
+    }
+    if case.events_of(key):
+        return bool(survivors)
+    # It may have been skipped for one parent's sake, before the others began or were cleared.
+    is_sure = survivors >= set(task.upstream) and not case.run.may_have_been_cleared
+    return bool(survivors) and is_sure
+
+
+def _ran_once_by(row: Row, moment: datetime) -> bool:
+    """Rows that are skipped or marked get one time as start and end, and in no set order."""
+    started = row.start_date
+    return bool(started and started <= moment and started != row.end_date and row.try_number <= 1)
 
 
 def _started_before_survivors(case: Case, key: Key) -> bool:
