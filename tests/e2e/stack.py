@@ -64,7 +64,8 @@ class Stack:
         }
         chosen = {name: value for name, value in settings.items() if value is not None}
         self._airflow = airflow_release.configure(release, home, database, **chosen)
-        self._airflow.env["PYTHONPATH"] = str(home / "dags")
+        self.env = self._airflow.env
+        self.env["PYTHONPATH"] = str(home / "dags")
 
     def _settings_of_2(self):
         return {
@@ -140,7 +141,7 @@ class Stack:
     def _start(self, component, *options):
         command = self._airflow.command("airflow", component, *options)
         log = self.home / f"{component}.log"
-        return Process(command, log, env=self._airflow.env, cwd=self.home)
+        return Process(command, log, env=self.env, cwd=self.home)
 
     def _supervise(self):
         while not self._stopping.wait(1):
