@@ -71,30 +71,31 @@ class Examples:
         self._dags = serialized.newest_dags(airflow.database)
         reasons = {dag_id: reason_to_leave_out(dag_id, dag) for dag_id, dag in self._dags.items()}
         self.left_out = {dag_id: reason for dag_id, reason in reasons.items() if reason}
-        self.chosen = self._dags.keys() - self.left_out.keys()
+        # A SubDAG is serialized inside its parent, which starts it.
+        self._subdags = self._ids(SUBDAGS) if airflow.is_airflow_2 else set()
+        self.chosen = (self._dags.keys() - self.left_out.keys()) | self._subdags
 
     def run(self):
         airflow = self._airflow
-        assert self._naming_shared_files() == []
+        own = self.chosen - self._subdags
+        assert self._naming_shared_files(own) == []
         airflow.cli("connections", "add", "fs_default", "--conn-type", "fs")
         for dag_id in sorted(self.chosen):
             self._set_paused(dag_id, False)
-        # A SubDAG's parent starts it.
-        own = self.chosen - (self._ids(SUBDAGS) if airflow.is_airflow_2 else set())
         self._trigger(dag_id for dag_id in own if self._has_no_schedule(dag_id))
         self._finish(own)
         # Those that neither their schedule nor another example has started.
         self._trigger(own - self._ids(RUNS))
         self._finish(own)
 
-    def _naming_shared_files(self):
+    def _naming_shared_files(self, dag_ids):
         """Examples delete files in /tmp, unless the policy has moved them."""
 
         def names_one(dag):
             text = json.dumps([dag["tasks"], dag.get("timetable")])
             return "/tmp/" in text.replace(str(self._airflow.home), "")
 
-        return [dag_id for dag_id in self.chosen if names_one(self._dags[dag_id])]
+        return [dag_id for dag_id in dag_ids if names_one(self._dags[dag_id])]
 
     def _has_no_schedule(self, dag_id):
         dag = self._dags[dag_id]
