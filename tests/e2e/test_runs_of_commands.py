@@ -19,6 +19,9 @@ PARENT = "example_subdag_operator"
 EVERY_ROW = {("first", -1), ("second", -1), ("shard", 0), ("shard", 1), ("apart", -1)}
 
 RUN_OF_DAY = "SELECT run_id FROM dag_run WHERE dag_id = :dag AND execution_date = :day"
+PARSED_SINCE_ITS_RUN = """
+SELECT 1 FROM dag JOIN dag_run USING (dag_id) WHERE dag_id = :dag AND last_parsed_time > end_date
+"""
 DELETE_ROW = """
 DELETE FROM task_instance
 WHERE dag_id = :dag AND run_id = :run AND task_id = :task AND map_index = -1
@@ -144,5 +147,8 @@ def test_a_row_of_a_subdags_run_is_found(airflow, found_once_deleted):
     airflow.wait(lambda: airflow.query(RUN_OF_DAY, dag=PARENT, day="2022-01-01"), "its run")
 
     assert run_of(airflow, "2022-01-01", PARENT).ended() == "success"
+    # Until Airflow has read the file again, a loss in so young a run is only suspected.
+    (airflow.home / "dags" / f"{PARENT}.py").touch()
+    airflow.wait(lambda: airflow.query(PARSED_SINCE_ITS_RUN, dag=PARENT), "the file to be read")
     run = run_of(airflow, "2022-01-01", f"{PARENT}.section-1")
     assert found_once_deleted(run, "section-1-task-3") == {("section-1-task-3", -1): "confirmed"}
