@@ -113,7 +113,8 @@ def _name(truth, key):
 def _doubt(truth, name):
     if (name[0], -1) in truth.cleaned or name in {_name(truth, key) for key in truth.cleaned}:
         return CLEANED
-    return NEVER_CREATED if name in truth.outgrown and name not in truth.run.rows else None
+    absent = truth.outgrown - truth.run.rows.keys()
+    return NEVER_CREATED if name in {_name(truth, key) for key in absent} else None
 
 
 def _stands_for_a_lost_task(truth, key):

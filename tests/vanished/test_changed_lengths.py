@@ -103,6 +103,25 @@ def test_a_producer_that_was_lost_and_made_anew_has_produced_before(stage, relea
     assert watch.audit() == ({}, {})
 
 
+def test_the_loss_of_a_tasks_last_row_confirms_none_of_its_suspected_indexes(stage):
+    airflow, watch = stage(release="2.11.2")
+    run = with_scheduled_rows(airflow, 1)
+    run.succeed("wait")
+    run.clear("wait", 0)
+    run.set("wait", "scheduled", 0)
+    run.clear("make")
+    run.produce("make", 2)
+    run.set("wait", "running", 0)
+    watch.poll()
+    run.cascade("wait", 0)
+    watch.poll("vanished", "vanished")
+
+    assert watch.lost() == {
+        (run.run_id, "wait", 0): "confirmed",
+        (run.run_id, "wait", 1): "suspected",
+    }
+
+
 @releases
 def test_a_task_that_lost_its_only_row_had_the_length_that_was_seen(stage, release):
     airflow, watch = stage("sqlite", release)

@@ -206,6 +206,22 @@ def test_a_run_that_is_cleared_after_a_clean_up_pages_only_for_later_losses(stag
     assert watch.lost()["again", "publish", -1] == "confirmed"
 
 
+def test_a_row_that_is_cleaned_and_made_anew_between_two_polls_is_only_suspected(stage):
+    airflow, watch = stage()
+    run = airflow.start_run("chain")
+    run.succeed("extract")
+    cut_off = airflow.now()
+    run.succeed()
+    watch.poll()
+    run.finish()
+    airflow.db_clean(cut_off, ["task_instance"])
+    run.clear("wait")
+    run.add_rows([("extract", -1)])
+    watch.poll()
+
+    assert (watch.only().task_id, watch.only().confidence) == ("extract", "suspected")
+
+
 @releases
 def test_a_child_that_was_skipped_before_its_parent_is_cleaned_before_it(stage, release):
     airflow, watch = stage("sqlite", release)

@@ -13,11 +13,11 @@ FULL_SIZES = {
 }
 # Each has shown a fault of the detector. A change to the operations changes what a seed does.
 ONCE_FAILED = {
-    "2.7.3": (2, 11),
+    "2.7.3": (2, 11, 141),
     "2.11.2": (3, 19, 103, 106, 118),
     "3.0.6": (122,),
     "3.1.7": (11, 52),
-    "3.4.1": (5,),
+    "3.4.1": (5, 52, 68),
 }
 
 

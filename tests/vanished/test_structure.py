@@ -162,6 +162,19 @@ def test_a_literal_that_grew_in_airflow_2_does_not_accuse_rows_that_are_done(sta
     assert watch.audit() == ({}, {})
 
 
+@pytest.mark.parametrize("flavor", ["mysql-8.0", "postgresql", "sqlite"])
+def test_the_log_shows_the_only_row_that_was_on_a_later_version(stage, flavor):
+    airflow, watch = stage(flavor)
+    run = airflow.start_run("chain")
+    run.succeed()
+    airflow.publish("chain", with_task(airflow.sample("chain"), "added"))
+    assert watch.audit() == ({}, {})
+
+    run.adopt_latest_version()
+    run.cascade("added")
+    assert watch.audit() == (confirmed(run, ("added", -1)), {})
+
+
 def test_airflow_2_may_store_the_same_dag_again(stage):
     airflow, watch = stage(release="2.11.2")
     airflow.publish("single", shaped(airflow, "only"))

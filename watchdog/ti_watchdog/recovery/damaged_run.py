@@ -9,7 +9,6 @@ from functools import cached_property
 from ti_watchdog.errors import LockedError, OverLimitError, UnreachableError
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.vanished.detect.case import Case
-from ti_watchdog.vanished.detect.judge import judge
 from ti_watchdog.vanished.model import Key, RunRef
 from ti_watchdog.vanished.plan.steps import Plan
 from ti_watchdog.vanished.read.cases import CaseReader
@@ -87,7 +86,7 @@ class DamagedRun:
 
 def changes_in(case: Case, reported: Reported) -> Changes:
     """The daemon's own reasoning, so that the two agree on what is lost."""
-    return reconcile(case, judge(case, reported.known_absent(case)), reported, (), NEVER, case.now)
+    return reconcile(case, reported.judge(case), reported, (), NEVER, case.now)
 
 
 def read_case(database: MetadataDatabase, reader: CaseReader, run: RunRef) -> Case | None:

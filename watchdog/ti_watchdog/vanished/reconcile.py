@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ti_watchdog.incident import Confidence
 from ti_watchdog.timestamps import as_utc, iso
 from ti_watchdog.vanished.detect.case import Case
-from ti_watchdog.vanished.detect.judge import Loss, Verdict, lacks_row
+from ti_watchdog.vanished.detect.judge import Loss, Verdict, judge, lacks_row
 from ti_watchdog.vanished.model import NO_WORK_LEFT, Key
 from ti_watchdog.vanished.terms import Removal, Resolution
 
@@ -43,8 +43,9 @@ class Reported:
     def still_excused(self, case: Case) -> set[Key]:
         return {key for key in self.excused if lacks_row(key, case.indexes)}
 
-    def known_absent(self, case: Case) -> set[Key]:
-        return {*self.missing, *self.still_excused(case)}
+    def judge(self, case: Case) -> Verdict:
+        suspected = [key for key, each in self.missing.items() if each.suspected_since]
+        return judge(case, {*self.missing, *self.still_excused(case)}, suspected)
 
     def news_in(self, verdict: Verdict, case: Case, expired: Collection[Key] = ()) -> list[Loss]:
         excused = self.still_excused(case)

@@ -81,10 +81,14 @@ class RunStructure:
     may_be_outdated: bool = False
     """The run may come from an edit of the DAG that the database has yet to show."""
     is_subdag: bool = False
+    may_have_moved_on: bool = False
+    """It may have used a later version too, which only a lost row named."""
 
     @property
     def names_every_task(self) -> bool:
-        return bool(self.versions) and not (self.unjudged or self.presumed)
+        return bool(self.versions) and not (
+            self.unjudged or self.presumed or self.may_have_moved_on
+        )
 
     def producers_of(self, task_ids: Iterable[str]) -> set[str]:
         forms = (each.structure.tasks.get(name) for name in task_ids for each in self.versions)

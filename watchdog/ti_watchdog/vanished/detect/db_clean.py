@@ -32,13 +32,22 @@ def db_clean_excuse(case: Case, key: Key) -> Excuse:
     return excuse or _before_the_last_clear(case, key)
 
 
+def doubt_of_a_new_id(case: Case) -> Doubt | None:
+    """Between two polls a clean-up can take a row, and a clear have it made anew."""
+    seen_at = case.recollection.seen_at if case.recollection else case.born_after
+    return BEFORE_A_CLEAR if _was_cleaned_and_cleared_since(case, seen_at) else None
+
+
+def _was_cleaned_and_cleared_since(case: Case, moment: datetime) -> bool:
+    return any(moment < at < (case.run.queued_at or case.born_at) for at in case.traces.clean_ups)
+
+
 def _before_the_last_clear(case: Case, key: Key) -> Excuse:
     """The run may have been at rest then. It may need the row now, so that is only a doubt."""
     sightings = [case.born_after, *(event.at for event in case.events_of(key)[-1:])]
     if case.recollection and case.remembered(key):
         sightings.append(case.recollection.seen_at)
-    queued_at = case.run.queued_at or case.born_at
-    is_possible = any(max(sightings) < at < queued_at for at in case.traces.clean_ups)
+    is_possible = _was_cleaned_and_cleared_since(case, max(sightings))
     return BEFORE_A_CLEAR if is_possible and not _earlier_row_survives(case, key) else None
 
 

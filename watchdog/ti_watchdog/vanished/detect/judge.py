@@ -8,6 +8,7 @@ from ti_watchdog.incident import Confidence
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.detect.cause import find_causes
 from ti_watchdog.vanished.detect.claims import Claim, Claims, Doubt, Unjudged
+from ti_watchdog.vanished.detect.db_clean import doubt_of_a_new_id
 from ti_watchdog.vanished.detect.excuses import find_excuse
 from ti_watchdog.vanished.detect.memory import was_made_anew
 from ti_watchdog.vanished.model import UNMAPPED, Indexes, Key, indexes_of
@@ -41,12 +42,12 @@ class Verdict:
     unjudged: str | None = None
 
 
-def judge(case: Case, reported: Collection[Key] = ()) -> Verdict:
-    """`reported` holds the keys under which this run's missing rows are already known."""
+def judge(case: Case, reported: Collection[Key] = (), suspected: Collection[Key] = ()) -> Verdict:
+    """`reported` holds the keys under which missing rows are known, the `suspected` among them."""
     verdict = Verdict(unjudged=case.expectation.unjudged)
     verdict.explained = dict.fromkeys(case.difference.expanded, Removal.EXPANSION)
     verdict.explained |= dict.fromkeys(case.difference.collapsed, Removal.SUPERSEDED)
-    for key, claims in sorted(_gather_claims(case, reported).items()):
+    for key, claims in sorted(_gather_claims(case, reported, suspected).items()):
         match find_excuse(case, key):
             case Removal() as removal:
                 verdict.explained[key] = removal
@@ -57,7 +58,7 @@ def judge(case: Case, reported: Collection[Key] = ()) -> Verdict:
     for key in case.difference.replaced:
         archived = None if case.archived is None else case.archived.get(key, ())
         if (old := case.remembered(key)) and was_made_anew(old, case.history.get(key, 0), archived):
-            verdict.made_anew.append(_loss(case, key, [MADE_ANEW], None))
+            verdict.made_anew.append(_loss(case, key, [MADE_ANEW], doubt_of_a_new_id(case)))
     return verdict
 
 
@@ -69,7 +70,7 @@ def lacks_row(key: Key, indexes: Indexes) -> bool:
     )
 
 
-def _gather_claims(case: Case, reported: Collection[Key]) -> Claims:
+def _gather_claims(case: Case, reported: Collection[Key], suspected: Collection[Key]) -> Claims:
     indexes = case.indexes
     loops = {key.task_id for key in case.rows if key.iteration}
     loops |= {key.task_id for key in case.expectation.claims if key.iteration}
@@ -82,11 +83,13 @@ def _gather_claims(case: Case, reported: Collection[Key]) -> Claims:
         for key, trace_at in traces.items():
             if lacks_row(key, indexes) and not _is_outdated(case, key, trace_at):
                 claims.setdefault(key, []).append(claim)
-    witnessed = indexes_of((*claims, *reported))
+    # A suspected index may never have existed, so it stands for its task only if no other does.
+    sure = set(reported) - set(suspected)
+    witnessed = indexes_of(suspected) | indexes_of((*claims, *sure))
     for key, structural in case.expectation.claims.items():
         claims.setdefault(key, []).extend(structural)
     seen = (key for key in case.difference.gone if key.map_index != UNMAPPED)
-    known = indexes_of(seen) | indexes_of(reported)
+    known = indexes_of(suspected) | indexes_of(seen) | indexes_of(sure)
     for task, claimed in indexes_of(claims).items():
         if task not in indexes:
             had = _indexes_it_had(claimed, witnessed.get(task, set()), known.get(task, set()))

@@ -40,6 +40,12 @@ WHERE dag_version_id IN :keys
 """
 """For runs that are new, changed or audited: the hashes of their DAG versions."""
 
+OUTDATED_VERSIONS = """
+SELECT id || '' FROM dag_version v WHERE id IN :keys AND version_number < (
+    SELECT MAX(version_number) FROM dag_version later WHERE later.dag_id = v.dag_id)
+"""
+"""For such runs: which of those versions are not their DAG's newest."""
+
 LATEST_VERSION = """
 SELECT dag_version_id || '' FROM serialized_dag
 WHERE dag_id = :dag_id AND created_at = (
@@ -99,12 +105,13 @@ class StructureReader:
         for run_id, version in _earlier_versions(snapshot, list(named)):
             named[run_id].add(version)
         found = _records(snapshot, RECORDS_BY_VERSION, set().union(*named.values()))
+        outdated = _outdated(snapshot, found.keys())
         today = {
             dag_id: self._latest(snapshot, dag_id)
             for dag_id in {run.ref.dag_id for run in runs if not found.keys() & named[run.ref.id]}
         }
         return {
-            run.ref.id: self._by_versions(snapshot, run, named[run.ref.id], found)
+            run.ref.id: self._by_versions(snapshot, run, named[run.ref.id], found, outdated)
             or RunStructure((), today[run.ref.dag_id], _why_no_version(run))
             for run in runs
         }
@@ -167,7 +174,12 @@ class StructureReader:
         )
 
     def _by_versions(
-        self, snapshot: Snapshot, run: Run, named: set[str], found: Mapping[str, _Record]
+        self,
+        snapshot: Snapshot,
+        run: Run,
+        named: set[str],
+        found: Mapping[str, _Record],
+        outdated: set[str],
     ) -> RunStructure | None:
         records = [found[key] for key in named if key in found]
         versions = []
@@ -190,6 +202,7 @@ class StructureReader:
             VERSION_DELETED if run.has_lost_its_version else None,
             frozenset(named),
             presumed=TEST_RUN if run.is_test else presumed,
+            may_have_moved_on=named <= outdated and not run.is_pinned,
         )
 
     def _latest(self, snapshot: Snapshot, dag_id: str) -> Structure | None:
@@ -231,6 +244,12 @@ def _records(snapshot: Snapshot, sql: str, keys: Collection[str]) -> dict[str, _
         key: _Record(key, dag_hash, as_utc(created), as_utc(updated))
         for key, dag_hash, created, updated in (snapshot.rows(sql, keys=list(keys)) if keys else ())
     }
+
+
+def _outdated(snapshot: Snapshot, keys: Collection[str]) -> set[str]:
+    if not (keys and snapshot.schema.has("dag_version")):
+        return set()
+    return {key for (key,) in snapshot.rows(OUTDATED_VERSIONS, keys=list(keys))}
 
 
 def _earlier_versions(snapshot: Snapshot, ids: list[int]) -> Sequence[tuple[int, str]]:

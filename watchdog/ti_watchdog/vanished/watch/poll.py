@@ -17,7 +17,7 @@ from ti_watchdog.metadb.batches import LONE_TIMEOUTS_IN_A_ROW
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.timestamps import utc_now
 from ti_watchdog.vanished.detect.case import Case
-from ti_watchdog.vanished.detect.judge import Verdict, judge
+from ti_watchdog.vanished.detect.judge import Verdict
 from ti_watchdog.vanished.metrics import WATCHED_ROWS, WATCHED_RUNS
 from ti_watchdog.vanished.model import Key, RunRef
 from ti_watchdog.vanished.read.bookmarks import Bookmarks
@@ -70,7 +70,7 @@ class Poll:
         case = self._read(step, reported, bookmarks)
         if case is None:
             return  # Deleted just now. The next poll will see that.
-        verdict = judge(case, reported.known_absent(case))
+        verdict = reported.judge(case)
         now, expired = utc_now(), self._expired(run.ref, verdict, reported)
         changes = reconcile(case, verdict, reported, expired, self.suspected_expiry, now)
         report = RunReport(case, reported, changes, now)
