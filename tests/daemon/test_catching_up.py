@@ -119,7 +119,7 @@ def test_an_audit_is_not_finished_while_one_of_its_runs_cannot_be_reported(damag
         raise OverLimitError("too much")
 
     watch = damaged()
-    monkeypatch.setattr(poll, "judge", too_much)
+    monkeypatch.setattr(poll, "reconcile", too_much)
     with pytest.raises(OverLimitError):
         watch.poll("audit", "vanished")
     watch.poll("audit")
