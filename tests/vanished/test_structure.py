@@ -174,6 +174,10 @@ def test_the_log_shows_the_only_row_that_was_on_a_later_version(stage, flavor):
     run.cascade("added")
     assert watch.audit() == (confirmed(run, ("added", -1)), {})
 
+    airflow.publish("chain", with_task(airflow.sample("chain"), "instead"))
+    run.adopt_latest_version()
+    assert watch.audit() == (confirmed(run, ("added", -1)), {})
+
 
 def test_airflow_2_may_store_the_same_dag_again(stage):
     airflow, watch = stage(release="2.11.2")

@@ -82,7 +82,7 @@ class RunStructure:
     """The run may come from an edit of the DAG that the database has yet to show."""
     is_subdag: bool = False
     may_have_moved_on: bool = False
-    """It may have used a later version too, which only a lost row named."""
+    """It may have used another version too, which only a lost row named."""
 
     @property
     def names_every_task(self) -> bool:

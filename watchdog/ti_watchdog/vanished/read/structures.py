@@ -202,7 +202,7 @@ class StructureReader:
             VERSION_DELETED if run.has_lost_its_version else None,
             frozenset(named),
             presumed=TEST_RUN if run.is_test else presumed,
-            may_have_moved_on=named <= outdated and not run.is_pinned,
+            may_have_moved_on=len(named) > 1 or (named <= outdated and not run.is_pinned),
         )
 
     def _latest(self, snapshot: Snapshot, dag_id: str) -> Structure | None:
