@@ -189,6 +189,10 @@ def indexes_of(keys: Iterable[Key]) -> Indexes:
     return indexes
 
 
+def tasks_run_again(rows: Rows) -> set[str]:
+    return {key.task_id for key, row in rows.items() if row.try_number > 1}
+
+
 def first_start(rows: Rows) -> datetime | None:
     # Every server writes times so that text order is time order.
     return as_utc(min((row.started for row in rows.values() if row.started), default=None))

@@ -70,6 +70,9 @@ class Case:
     def remembered(self, key: Key) -> Row | None:
         return self.recollection.rows.get(key) if self.recollection else None
 
+    def seen_at(self, key: Key) -> datetime | None:
+        return self.recollection.seen_at if self.recollection and self.remembered(key) else None
+
     def events_of(self, key: Key) -> Sequence[Event]:
         """The log does not tell a loop's iterations apart."""
         return () if key.iteration else self.events.get(key, ())

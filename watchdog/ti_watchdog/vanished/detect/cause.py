@@ -22,8 +22,8 @@ def find_causes(case: Case, key: Key) -> Causes:
     if deferred_at is None:
         return Causes(Cause.UNKNOWN)
     since, lost_by = deferred_at, case.run.ended_at
-    if case.recollection and case.remembered(key):
-        since, lost_by = max(since, case.recollection.seen_at - CLEAN_UP_REACH), case.now
+    if seen_at := case.seen_at(key):
+        since, lost_by = max(since, seen_at - CLEAN_UP_REACH), case.now
     clean_ups = [at for at in case.traces.clean_ups if since <= at <= (lost_by or case.now)]
     if not clean_ups or _older_trigger_survives(case, key, deferred_at):
         return Causes(Cause.TRIGGER_CASCADE)

@@ -32,9 +32,9 @@ def db_clean_excuse(case: Case, key: Key) -> Excuse:
     return excuse or _before_the_last_clear(case, key)
 
 
-def doubt_of_a_new_id(case: Case) -> Doubt | None:
+def doubt_of_a_new_id(case: Case, key: Key) -> Doubt | None:
     """Between two polls a clean-up can take a row, and a clear have it made anew."""
-    seen_at = case.recollection.seen_at if case.recollection else case.born_after
+    seen_at = case.seen_at(key) or case.born_after
     return BEFORE_A_CLEAR if _was_cleaned_and_cleared_since(case, seen_at) else None
 
 
@@ -45,8 +45,8 @@ def _was_cleaned_and_cleared_since(case: Case, moment: datetime) -> bool:
 def _before_the_last_clear(case: Case, key: Key) -> Excuse:
     """The run may have been at rest then. It may need the row now, so that is only a doubt."""
     sightings = [case.born_after, *(event.at for event in case.events_of(key)[-1:])]
-    if case.recollection and case.remembered(key):
-        sightings.append(case.recollection.seen_at)
+    if seen_at := case.seen_at(key):
+        sightings.append(seen_at)
     is_possible = _was_cleaned_and_cleared_since(case, max(sightings))
     return BEFORE_A_CLEAR if is_possible and not _earlier_row_survives(case, key) else None
 

@@ -1,6 +1,6 @@
 """Airflow's deliberate deletes: does one of them account for this row?"""
 
-from datetime import datetime, timedelta
+from datetime import timedelta
 
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.detect.claims import Doubt, Excuse
@@ -90,7 +90,7 @@ def _ui_delete(case: Case, key: Key) -> Excuse:
     ]
     if not matching:
         return None
-    seen_at = _seen_at(case, key)
+    seen_at = case.seen_at(key)
     if any(each.task_id for each in matching) or (seen_at and case.now - seen_at < RECENT_SIGHTING):
         return Removal.UI_DELETE
     return UNNAMED_DELETE
@@ -99,9 +99,5 @@ def _ui_delete(case: Case, key: Key) -> Excuse:
 def _deletes_since(case: Case, key: Key) -> list[Operation]:
     """Those that were asked for while the row may still have been there."""
     last_event = [event.at for event in case.events_of(key)[-1:]]
-    since = max(_seen_at(case, key) or case.born_at, *last_event, case.born_at) - REQUEST_LEAD
+    since = max(case.seen_at(key) or case.born_at, *last_event, case.born_at) - REQUEST_LEAD
     return [each for each in case.traces.deletes if each.at >= since]
-
-
-def _seen_at(case: Case, key: Key) -> datetime | None:
-    return case.recollection.seen_at if case.recollection and case.remembered(key) else None

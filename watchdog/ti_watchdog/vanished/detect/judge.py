@@ -58,7 +58,7 @@ def judge(case: Case, reported: Collection[Key] = (), suspected: Collection[Key]
     for key in case.difference.replaced:
         archived = None if case.archived is None else case.archived.get(key, ())
         if (old := case.remembered(key)) and was_made_anew(old, case.history.get(key, 0), archived):
-            verdict.made_anew.append(_loss(case, key, [MADE_ANEW], doubt_of_a_new_id(case)))
+            verdict.made_anew.append(_loss(case, key, [MADE_ANEW], doubt_of_a_new_id(case, key)))
     return verdict
 
 

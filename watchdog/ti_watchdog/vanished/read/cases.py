@@ -22,6 +22,7 @@ from ti_watchdog.vanished.model import (
     Run,
     first_start,
     indexes_of,
+    tasks_run_again,
     unpack_indexes,
     unpack_rows,
 )
@@ -144,8 +145,7 @@ class CaseReader:
         search = EventSearch(snapshot, [run], case.born_at, not case.structure.names_every_task)
         in_question = {key.task_id for key in keys} | case.expectation.undecided
         # After a shorter result, only the log knows of the indexes that a longer one made.
-        run_again = {key.task_id for key, row in case.rows.items() if row.try_number > 1}
-        in_question |= case.structure.consumers_of(run_again)
+        in_question |= case.structure.consumers_of(tasks_run_again(case.rows))
         if not case.structure.names_every_task:
             in_question |= _without_a_row(search.tasks(), [case.indexes])
         tasks = sorted(in_question)

@@ -17,7 +17,7 @@ from ti_watchdog.metadb.packed import (
 )
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import as_utc
-from ti_watchdog.vanished.model import NO_STATE, Key, Rows, Run, RunRef
+from ti_watchdog.vanished.model import NO_STATE, Key, Rows, Run, RunRef, tasks_run_again
 from ti_watchdog.vanished.residue import ArchivedTry
 
 # A subquery for each run, which MySQL answers a quarter faster than a GROUP BY.
@@ -122,7 +122,7 @@ def first_start_in_history(snapshot: Snapshot, run: Run, rows: Rows) -> datetime
     """A clear moves a run's dates, but its earlier tries go only when it is deleted."""
     schema = snapshot.schema
     is_of_use = schema.has("task_instance_history") and not schema.has("dag_run", "created_at")
-    tasks = sorted({key.task_id for key, row in rows.items() if row.try_number > 1})
+    tasks = sorted(tasks_run_again(rows))
     if not (is_of_use and run.was_cleared and tasks):
         return None
     started: datetime | None = snapshot.value(
