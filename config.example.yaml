@@ -86,11 +86,11 @@ triggers:
 
 deadlocks:
   enabled: true
-  # The server's error log file, if it can be mounted. With innodb_print_all_deadlocks = ON it is
-  # the only source that explains every deadlock. Rotation is followed.
+  # The server's log file, if it can be mounted: the only source that explains every deadlock. For
+  # PostgreSQL it may also be the log's directory, or a pattern. Rotation is followed.
   error_log: null
-  # Without error_log, how often to read the server's deadlock counter while deadlocks come faster
-  # than polls. 0s switches this off.
+  # Without error_log, the shortest pause between two looks for deadlocks within one poll: on MySQL
+  # during a storm, and on PostgreSQL always. 0s switches these looks off.
   storm_interval: 50ms
   # A lock wait of this age is logged, with the statement that blocks it.
   long_lock_wait: 2s

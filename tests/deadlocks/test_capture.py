@@ -1,21 +1,17 @@
 """Real deadlocks on real servers, seen through each source."""
 
-import contextlib
 import re
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
-import sqlalchemy as sa
 
 from tests.deadlocks.saved import TEXTS
 from tests.support.collisions import SECRET, THE_ROW, Collider, add_overdue_deferred_task
 from tests.support.marks import MARIADB
 from tests.support.processes import request, wait_for
 from tests.support.scene import serving
-from tests.support.servers import execute, start_server
+from tests.support.servers import start_server
 from ti_watchdog.deadlocks.sources import server as server_module
 from ti_watchdog.errors import UnpermittedError, UnsupportedError
 from ti_watchdog.timestamps import as_utc, utc_now
@@ -311,31 +307,6 @@ def test_a_server_in_another_time_zone_that_restarts(watch, monkeypatch, flavor)
             assert abs(as_utc(incident.evidence["occurred_at"]) - utc_now()) < timedelta(minutes=1)
             assert 1 <= watcher.gauge("oldest_lock_wait_seconds") < 60
             restart()
-
-
-@pytest.mark.slow
-def test_postgresql_gives_its_count(database, watch):
-    db = database("postgresql")
-    execute(db.engine, ["CREATE TABLE pair AS SELECT generate_series(0, 1) AS id"])
-    watcher = watch(db)
-    assert watcher.gauge("postgresql_deadlocks_total") == 0
-    both_hold = threading.Barrier(2)
-
-    def lock_both(first):
-        with db.engine.connect() as connection:
-            connection.exec_driver_sql("SET deadlock_timeout = '50ms'")
-            connection.exec_driver_sql(f"DELETE FROM pair WHERE id = {first}")
-            both_hold.wait()
-            with contextlib.suppress(sa.exc.OperationalError):
-                connection.exec_driver_sql(f"DELETE FROM pair WHERE id = {1 - first}")
-            connection.invalidate()  # A session reports its statistics as it ends.
-
-    with ThreadPoolExecutor(2) as threads:
-        list(threads.map(lock_both, (0, 1)))
-    deadline = time.monotonic() + 20
-    while not watcher.gauge("postgresql_deadlocks_total") and time.monotonic() < deadline:
-        assert watcher.poll() == []
-    assert watcher.gauge("postgresql_deadlocks_total") == 1
 
 
 def test_sqlite_is_unsupported(database, watch):

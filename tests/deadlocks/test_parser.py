@@ -1,7 +1,7 @@
 """Saved and pasted texts, through `ti-watchdog deadlocks` and the function behind it."""
 
-import gzip
 import json
+import lzma
 import re
 import textwrap
 from importlib.resources import files
@@ -16,7 +16,7 @@ from tests.deadlocks.saved import STATUS, TEXTS
 from tests.support.collisions import SECRET
 from ti_watchdog.cli import main
 from ti_watchdog.deadlocks.offline import explain_text
-from ti_watchdog.deadlocks.sources.saved_text import MAX_INPUT_BYTES
+from ti_watchdog.deadlocks.pasted.decoding import MAX_INPUT_BYTES
 
 UPSTREAM = "trigger_cleanup_vs_timeout_sweep"
 
@@ -169,7 +169,7 @@ def test_the_text_form_says_who_lost_and_what_to_do():
     ("make", "cause"),
     [
         (lambda: b"x" * (MAX_INPUT_BYTES + 1), "larger than 32 MiB"),
-        (lambda: gzip.compress(STATUS.encode()), "compressed"),
+        (lambda: lzma.compress(STATUS.encode()), "compressed with xz"),
     ],
 )
 def test_input_that_cannot_be_read_is_refused(make, cause):

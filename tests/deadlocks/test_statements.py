@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from pymysql.converters import escape_string
 
 from tests.support.collisions import CLEANUP, SWEEP
-from ti_watchdog.deadlocks.explain.signatures import ADVICE, signature_of
+from ti_watchdog.deadlocks.explain.advice import INNODB_ADVICE
+from ti_watchdog.deadlocks.explain.signatures import signature_of
 from ti_watchdog.deadlocks.metrics import REPORTS
 from ti_watchdog.deadlocks.sql.statements import read_statement
 
@@ -109,7 +110,7 @@ def test_known_pairs_have_one_signature_in_either_order_with_advice_and_a_series
     for rival, (_, signature) in zip((SWEEP, EVENT, QUEUEING), REPORTS.starts_at_zero, strict=True):
         other = read_statement(rival).operation
         assert signature_of([cleanup, other]) == signature_of([other, cleanup]) == signature
-        assert ADVICE[signature]
+        assert INNODB_ADVICE[signature]
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def blamed(findings, pattern):
 
 def is_exposed(findings, fault):
     verdict = findings[f"{fault}_exposure"]["detail"].partition(":")[0]
-    return {"Exposed": True, "Not exposed": False}[verdict]
+    return {"Exposed": True, "Possibly exposed": None, "Not exposed": False}[verdict]
 
 
 @every_release_and("mysql-8.4", "mysql-9", "mariadb-10.11", "postgresql")
@@ -83,7 +83,8 @@ def test_doctor_says_what_the_race_shows(site, unguarded, release, flavor):
         assert (collisions[0], all(collisions)) == ("deadlock", True)
     for findings in (by_release, observed):
         assert is_exposed(findings, "trigger_cascade") == bool(losing)
-        assert is_exposed(findings, "deadlock") == any(collisions)
+        # On PostgreSQL it is other statements that deadlock.
+        assert is_exposed(findings, "deadlock") is (any(collisions) or None)
     assert blamed(by_release, r"by the release, the (\w+)'s delete races") == losing
     assert blamed(observed, r"the (\w+)'s racing delete ran") == losing
     if is_mysql:

@@ -5,15 +5,10 @@ from typing import BinaryIO
 
 import click
 
-from ti_watchdog.deadlocks.offline import explain_text
-from ti_watchdog.deadlocks.sources.saved_text import MAX_INPUT_BYTES, decode
+from ti_watchdog.deadlocks.offline import explain_text, why_none
+from ti_watchdog.deadlocks.pasted.decoding import MAX_INPUT_BYTES, decode
 from ti_watchdog.render.formats import write_json
 from ti_watchdog.render.plain import write_text
-
-NOTHING_FOUND = (
-    "ti-watchdog: no deadlock report in this text. Expected the output of SHOW ENGINE INNODB "
-    "STATUS, or an error log written with innodb_print_all_deadlocks = ON."
-)
 
 
 @click.command("deadlocks")
@@ -24,10 +19,16 @@ NOTHING_FOUND = (
 def command(file: BinaryIO, form: str) -> None:
     """Explain the deadlocks in a saved or pasted text, with secrets masked.
 
-    The text is the output of SHOW ENGINE INNODB STATUS or a part of the server's error log, of
-    at most 32 MiB. No database is needed.
+    The text is the output of SHOW ENGINE INNODB STATUS, a part of the log of MySQL, MariaDB or
+    PostgreSQL, or a traceback. It may be exported as JSON or CSV, or compressed with gzip, and may
+    be 32 MiB long. No database is needed.
     """
-    incidents = explain_text(decode(file.read(MAX_INPUT_BYTES + 1)))
+    text = decode(file.read(MAX_INPUT_BYTES + 1), _warn)
+    incidents = explain_text(text, _warn)
     if not incidents:
-        click.echo(NOTHING_FOUND, err=True)
+        _warn(f"no deadlock report in this text. {why_none(text)}")
     (write_json if form == "json" else write_text)(incidents, sys.stdout)
+
+
+def _warn(message: str) -> None:
+    click.echo(f"ti-watchdog: {message}", err=True)

@@ -24,6 +24,7 @@ from ti_watchdog.evidence import (
 COMPONENTS = ["scheduler", "triggerer", "api-server", "worker", "dag-processor", "unknown"]
 
 Completeness = Literal["complete", "partial", "headings", "failed"]
+Engine = Literal["innodb", "postgresql"]
 
 
 class LockedRow(TypedDict, total=False):
@@ -42,10 +43,13 @@ class LockedRow(TypedDict, total=False):
 class LockFacts(TypedDict):
     schema: Annotated[str, Name("schema")] | None
     table: Prose
+    """Empty where PostgreSQL does not name it."""
     index: Prose | None
     mode: Plain
     scope: Plain
     rows: list[LockedRow]
+    target: NotRequired[Plain]
+    """What is locked, in PostgreSQL's words, such as `transaction 754`."""
 
 
 class StatementFacts(TypedDict):
@@ -61,6 +65,7 @@ class Party(StatementFacts):
 
     trx_id: Plain | None
     thread_id: int | None
+    """On PostgreSQL, the process id."""
     host: Host | None
     user: User | None
     active_seconds: int | None
@@ -71,7 +76,7 @@ class DeadlockedParty(Party):
     holds: list[LockFacts]
     waits_for: LockFacts | None
     blocked_by: int | None
-    """A place in transactions, from 1."""
+    """On InnoDB a place in transactions, from 1. On PostgreSQL a process id."""
 
 
 class Blocker(Party):
@@ -86,6 +91,7 @@ class LockWait(TypedDict):
     table: Prose | None
     waiter: Party
     blocker: Blocker | None
+    engine: NotRequired[Engine]
 
 
 class DeadlockEvidence(TypedDict):
@@ -101,6 +107,10 @@ class DeadlockEvidence(TypedDict):
     source: Plain
     parsed: Completeness
     unparsed_lines: list[Prose]
+    engine: NotRequired[Engine]
+    """If it is absent, innodb."""
+    gaps: NotRequired[list[Plain]]
+    """What the report lacks, and why."""
     before_start: NotRequired[bool]
     """It happened before the daemon started. A saved text gives neither this nor lock_waits."""
     lock_waits: NotRequired[list[LockWait]]

@@ -2,7 +2,12 @@
 
 from ti_watchdog.checks import Metric
 
-SOURCES = ("error_log_file", "error_log_table", "status")
+SOURCES = LOG_FILE, LOG_TABLE, STATUS, ACTIVITY = (
+    "error_log_file",
+    "error_log_table",
+    "status",
+    "activity",
+)
 
 INNODB_DEADLOCKS = Metric(
     "innodb_deadlocks_total", "counter", "Deadlocks by the server's own count, in all schemas."
@@ -30,7 +35,7 @@ UNCAPTURED = Metric(
 OTHER_SCHEMAS = Metric(
     "other_schema_deadlocks_total",
     "counter",
-    "Deadlocks captured in other schemas of the same server. Their text is not kept.",
+    "Deadlocks captured in other schemas or databases of the server. Their text is not kept.",
     starts_at_zero=((),),
 )
 SOURCE_UP = Metric(

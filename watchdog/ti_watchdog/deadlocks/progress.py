@@ -27,6 +27,12 @@ class CaptureProgress:
     log_table_read_until: str | None = None
     log_file_position: list[Any] | None = None
     """The inode, the offset and the fingerprint of a `Position`, in that order."""
+    log_series: dict[str, list[Any]] = field(default_factory=dict)
+    """By file name: the same three, and when the file had last been changed."""
+    log_series_done_until: int | None = None
+    """A file that is not listed there, and was last changed by then, has been read."""
+    captured_at: float = 0.0
+    """When a report was last seen, by the server's clock."""
 
     def count(self, server_count: int) -> int:
         """Take the server's count, and return how many deadlocks are new."""
@@ -38,16 +44,20 @@ class CaptureProgress:
         self.owed += new
         return new
 
-    def captured(self) -> None:
+    def captured(self, now: datetime) -> None:
+        self.captured_at = now.timestamp()
         if self.overdue:
             self.overdue -= 1
         else:
             self.owed -= 1
 
-    def settle(self, captured_in_this_poll: int) -> int:
-        """End a poll, and return how many deadlocks are now given up on."""
+    def settle(self, most_ahead: int | None) -> int:
+        """End a poll, and return how many deadlocks are now given up on.
+
+        Of the reports that the server has not counted yet, `most_ahead` may still be. None is all.
+        """
         uncaptured, self.overdue = self.overdue, max(self.owed, 0)
-        self.owed = max(min(self.owed, 0), -captured_in_this_poll)
+        self.owed = min(self.owed if most_ahead is None else max(self.owed, -most_ahead), 0)
         return uncaptured
 
     def note_elsewhere(self, report_id: str) -> None:

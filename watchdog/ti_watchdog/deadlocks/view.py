@@ -8,6 +8,7 @@ from ti_watchdog.deadlocks.evidence import (
     DeadlockEvidence,
     LockedRow,
     LockFacts,
+    LockWait,
     Party,
 )
 from ti_watchdog.view import Fact, IncidentView, Section, known
@@ -16,6 +17,7 @@ SOURCES = {
     "status": "SHOW ENGINE INNODB STATUS",
     "error_log_file": "the server's error log",
     "error_log_table": "performance_schema.error_log",
+    "activity": "pg_stat_activity, before the server broke the cycle",
     "text": "a saved text",
 }
 PARSED = {
@@ -39,13 +41,14 @@ class DeadlockView(IncidentView[DeadlockEvidence]):
 
     def facts(self) -> list[Fact]:
         found = self.evidence
-        zone = "(the text names no time zone)" if found["time_zone_assumed"] else "UTC"
+        zone = "(its time zone is not known)" if found["time_zone_assumed"] else "UTC"
         return known(
             ("Signature", found["signature"]),
             ("Occurred", found["occurred_at"] and f"{words.moment(found['occurred_at'])} {zone}"),
             ("Victim", f"transaction {found['victim']}" if found["victim"] else "not named"),
             ("Read from", SOURCES.get(found["source"])),
             ("Note", PARSED.get(found["parsed"])),
+            *(("Note", gap) for gap in found.get("gaps", [])),
             ("Note", found.get("before_start") and "It happened before the watchdog started"),
             *(("Also held", lock_text(lock)) for lock in found["other_locks"]),
         )
@@ -64,32 +67,45 @@ class DeadlockView(IncidentView[DeadlockEvidence]):
         found = self.evidence
         for place, party in enumerate(found["transactions"], 1):
             fate = ", rolled back" if place == found["victim"] else ""
-            yield _section(f"Transaction {place}{fate}", party, deadlocked_facts(party))
+            yield _section(f"Transaction {place}{fate}", party, deadlocked_facts(party, found))
         for wait in found.get("lock_waits", []):
             if blocker := wait["blocker"]:
                 title = f"Blocker of a {wait['waited_seconds']} s wait shortly before"
-                yield _section(title, blocker, party_facts(blocker))
+                yield _section(title, blocker, party_facts(blocker, wait))
         yield Section("Lines that were not understood, redacted", code=found["unparsed_lines"])
 
     def advice(self) -> list[str]:
         return self.evidence["advice"]
 
 
-def party_facts(party: Party) -> list[Fact]:
+def party_facts(party: Party, within: DeadlockEvidence | LockWait) -> list[Fact]:
     seconds = party["active_seconds"]
     session = words.joined(
         party["trx_id"] and f"transaction {party['trx_id']}",
-        party["thread_id"] and f"thread {party['thread_id']}",
-        party["user"] and f"{party['user']}@{party['host']}",
+        party["thread_id"] and f"{session_word(within)} {party['thread_id']}",
+        party["user"] and "@".join(filter(None, (party["user"], party["host"]))),
         seconds is not None and f"active for {seconds} s",
     )
     return known(("Issued by", issuer(party)), ("Session", session))
 
 
-def deadlocked_facts(party: DeadlockedParty) -> list[Fact]:
-    return party_facts(party) + known(
+def session_word(within: DeadlockEvidence | LockWait) -> str:
+    return "process" if within.get("engine") == "postgresql" else "thread"
+
+
+def blocker_place(party: DeadlockedParty, deadlock: DeadlockEvidence) -> int | None:
+    if deadlock.get("engine") != "postgresql" or party["blocked_by"] is None:
+        return party["blocked_by"]
+    places = enumerate(deadlock["transactions"], 1)
+    return next((place for place, each in places if each["thread_id"] == party["blocked_by"]), None)
+
+
+def deadlocked_facts(party: DeadlockedParty, deadlock: DeadlockEvidence) -> list[Fact]:
+    blocker = deadlock.get("engine") == "postgresql" and party["blocked_by"]
+    return party_facts(party, deadlock) + known(
         *(("Holds", lock_text(lock)) for lock in party["holds"]),
         ("Waits for", party["waits_for"] and lock_text(party["waits_for"])),
+        ("Blocked by", blocker and f"process {blocker}"),
     )
 
 
@@ -106,10 +122,14 @@ def lock_text(lock: LockFacts) -> str:
 
 
 def lock_kind(lock: LockFacts) -> str:
+    if "target" in lock:
+        return lock["mode"]
     return f"{MODES.get(lock['mode'], lock['mode'])} {SCOPES.get(lock['scope'], 'lock')}"
 
 
 def lock_place(lock: LockFacts) -> str:
+    if "target" in lock:
+        return lock["target"] + (f", for {lock['table']}" if lock["table"] else "")
     return f"{lock['table']}.{lock['index']}" if lock["index"] else lock["table"]
 
 

@@ -1,119 +1,20 @@
 """Which sources of deadlocks and lock waits can be read, and what is missing."""
 
-from collections.abc import Iterator
-from pathlib import Path
-
 from ti_watchdog.config.settings import Settings
 from ti_watchdog.deadlocks.check import NO_DEADLOCKS_IN_SQLITE
-from ti_watchdog.deadlocks.sources.log_file import LogFile
-from ti_watchdog.deadlocks.sources.server import Counters, Server, read_counters, read_server
 from ti_watchdog.doctor.finding import Finding
-from ti_watchdog.errors import DatabaseError, UnpermittedError, UnreachableError
+from ti_watchdog.doctor.innodb_locks import innodb_findings
+from ti_watchdog.doctor.postgresql_locks import postgresql_findings
 from ti_watchdog.metadb.database import MetadataDatabase
-from ti_watchdog.metadb.mysql_server import ENABLE_PERFORMANCE_SCHEMA, grant, has_performance_schema
-
-PROBE = "SELECT 1 FROM performance_schema.{table} WHERE 1 = 0"
-"""Whether a table of `performance_schema` may be read."""
-
-BLOCKER_TABLES = ("data_lock_waits", "threads", "events_statements_current")
 
 
 def deadlock_findings(database: MetadataDatabase, settings: Settings) -> list[Finding]:
     """Raises `DatabaseError` only if the server does not answer."""
     if not settings.deadlocks.enabled:
         return [Finding("deadlocks", "info", "The check is switched off.")]
-    with database.snapshot(airflow_schema=False) as snapshot:
-        if snapshot.dialect == "sqlite":
+    with database.reading(airflow_schema=False) as source:
+        if source.dialect == "sqlite":
             return [Finding("deadlocks", "info", f"{NO_DEADLOCKS_IN_SQLITE}.")]
-        if snapshot.dialect == "postgresql":
-            detail = "Deadlocks are counted. PostgreSQL describes them only in its own log."
-            return [Finding("deadlocks", "ok", detail)]
-        server = read_server(snapshot)
-        try:
-            counters = read_counters(snapshot)
-        except UnpermittedError:
-            counters = None
-    path = settings.deadlocks.error_log
-    return [
-        _status(server, counters),
-        _log_file(server, path) if path else _log_table(database, server),
-        _blockers(database, server),
-    ]
-
-
-def _status(server: Server, counters: Counters | None) -> Finding:
-    name = "deadlocks"
-    if counters is None:
-        detail = "Neither deadlocks nor lock waits can be seen."
-        return Finding(name, "problem", detail, grant("PROCESS ON *.*", server.account))
-    values = {"lock_deadlocks": counters.deadlocks, "lock_timeouts": counters.timeouts}
-    if off := [counter for counter, value in values.items() if value is None]:
-        fix = " ".join(f"SET GLOBAL innodb_monitor_enable = '{counter}';" for counter in off)
-        return Finding(name, "warning", f"The server does not count {' or '.join(off)}.", fix)
-    return Finding(name, "ok", "The server's counts and its latest deadlock can be read.")
-
-
-def _log_file(server: Server, path: Path) -> Finding:
-    name = "deadlock_log"
-    try:
-        LogFile(path).end()
-    except OSError as error:
-        fix = "Mount the server's error log there, readable by this user, or unset the setting."
-        return Finding(name, "problem", f"deadlocks.error_log, {path}: {error.strerror}.", fix)
-    fix = " ".join(_missing_settings(server))
-    if not server.prints_all_deadlocks:
-        return Finding(name, "warning", "The server does not log its deadlocks.", fix)
-    if fix:
-        detail = "Every deadlock is in the file, but without its time and victim."
-        return Finding(name, "info", detail, fix)
-    return Finding(name, "ok", f"Every deadlock is read from {path}.")
-
-
-def _log_table(database: MetadataDatabase, server: Server) -> Finding:
-    name = "deadlock_log"
-    use_file = "To explain every one, set deadlocks.error_log to the server's error log file."
-    fixes = list(_missing_settings(server))
-    grants = None if server.is_mariadb else _missing_grants(database, server, "error_log")
-    if grants is not None and not fixes and not grants:
-        return Finding(name, "ok", f"Every deadlock's time and victim can be read. {use_file}")
-    detail = f"Of deadlocks in quick succession, some are only counted. {use_file}"
-    return Finding(name, "info", detail, " ".join([*fixes, *(grants or [])]) or None)
-
-
-def _blockers(database: MetadataDatabase, server: Server) -> Finding:
-    name = "lock_waits"
-    tables = BLOCKER_TABLES[1:] if server.is_mariadb else BLOCKER_TABLES
-    with database.snapshot(airflow_schema=False) as snapshot:
-        is_on = has_performance_schema(snapshot)
-    fixes = [
-        *([] if is_on else [ENABLE_PERFORMANCE_SCHEMA]),
-        *(_missing_grants(database, server, *tables) or []),
-    ]
-    if fixes:
-        detail = "A long lock wait may be logged without the statement that blocks it."
-        return Finding(name, "info", detail, " ".join(fixes))
-    return Finding(name, "ok", "The statement that blocks a long lock wait can be read.")
-
-
-def _missing_settings(server: Server) -> Iterator[str]:
-    verb = "SET GLOBAL" if server.is_mariadb else "SET PERSIST"
-    if not server.prints_all_deadlocks:
-        yield f"{verb} innodb_print_all_deadlocks = ON;"
-    if not server.logs_notes and not server.is_mariadb:
-        yield f"{verb} log_error_verbosity = 3;"
-
-
-def _missing_grants(database: MetadataDatabase, server: Server, *tables: str) -> list[str] | None:
-    """None if the server has no such table."""
-    grants = []
-    for table in tables:
-        try:
-            with database.snapshot(airflow_schema=False) as snapshot:
-                snapshot.rows(PROBE.format(table=table))
-        except UnpermittedError:
-            grants.append(grant(f"SELECT ON performance_schema.{table}", server.account))
-        except UnreachableError:
-            raise
-        except DatabaseError:
-            return None
-    return grants
+        if source.dialect == "postgresql":
+            return postgresql_findings(source, settings.deadlocks)
+    return innodb_findings(database, settings.deadlocks.error_log)

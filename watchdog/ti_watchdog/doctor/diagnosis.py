@@ -75,12 +75,13 @@ def _exposures(database: MetadataDatabase, settings: Settings) -> Iterator[Findi
     site = read_site(database, settings.airflow)
     for fault, (exposed, detail) in exposures(site).items():
         verdict = {"yes": "Exposed", "possibly": "Possibly exposed", "no": "Not exposed"}[exposed]
-        yield Finding(
-            f"{fault}_exposure",
-            "ok" if exposed is Exposed.NO else "warning",
-            f"{verdict}: {detail}.",
-            None if exposed is Exposed.NO else advice_to_install(site),
-        )
+        name, detail = f"{fault}_exposure", f"{verdict}: {detail}."
+        if exposed is Exposed.NO:
+            yield Finding(name, "ok", detail)
+        elif site.dialect == "postgresql":  # The guard is of no use there.
+            yield Finding(name, "info", detail)
+        else:
+            yield Finding(name, "warning", detail, advice_to_install(site))
     if site.dialect == "mysql":
         with database.snapshot(airflow_schema=False) as snapshot:
             account = read_identity(snapshot).account

@@ -1,6 +1,7 @@
 """One line of what `doctor` says. The field names are those of its JSON."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 
@@ -10,3 +11,10 @@ class Finding:
     level: Literal["ok", "info", "warning", "problem"]
     detail: str
     fix: str | None = None
+
+
+def unreadable_log(path: Path, error: OSError) -> Finding:
+    fix = "Mount the server's error log there, readable by this user, or unset the setting."
+    return Finding(
+        "deadlock_log", "problem", f"deadlocks.error_log, {path}: {error.strerror}.", fix
+    )

@@ -66,8 +66,11 @@ def _deadlock(site: Site) -> Exposure:
     if site.dialect == "sqlite":
         return Exposure(Exposed.NO, "SQLite has one writer at a time")
     if site.dialect == "postgresql":
-        detail = "the clean-up did not deadlock when raced on PostgreSQL 16; other statements can"
-        return Exposure(Exposed.NO, detail)
+        detail = (
+            "the trigger clean-up did not deadlock when raced on PostgreSQL 16, "
+            "but other statements of Airflow's do deadlock there"
+        )
+        return Exposure(Exposed.POSSIBLY, detail)
     return _worst([_deadlock_in(process, site) for process in site.running])
 
 

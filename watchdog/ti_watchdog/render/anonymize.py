@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from ti_watchdog.deadlocks.sql.masking import STATES
+from ti_watchdog.deadlocks.sql.masking import AIRFLOW_TABLES, STATES
 from ti_watchdog.evidence import DAG, RUN, TASK, Dropped, Mark, Name, Text
 from ti_watchdog.incident import Incident
 from ti_watchdog.render.kinds import view_class
@@ -17,6 +17,8 @@ from ti_watchdog.vanished.evidence import RunGraph
 
 # dag_id = 'etl'
 _LITERAL = re.compile(r"""(?:\b(dag|run|task)_id`? ?= ?)?(['"])(.*?)\2""")
+# team_a.task_instance
+_SCHEMA = re.compile(rf"""[\w$-]+(?=[`"]?\.[`"]?(?:{"|".join(AIRFLOW_TABLES)})\b)""")
 _IN_COLUMN = {"dag": DAG, "run": RUN, "task": TASK, None: Name("name")}
 _HARMLESS_LITERAL = re.compile(r"__fail__|[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 
@@ -88,14 +90,19 @@ class Anonymizer:
     def _statement(self, statement: str, names: dict[str, str]) -> str:
         def replace(match: re.Match[str]) -> str:
             kind, quote, literal = match.groups()
-            if not kind and (literal in STATES or _HARMLESS_LITERAL.fullmatch(literal)):
+            # PostgreSQL puts a name in double quotes.
+            is_name = quote == '"' and (
+                literal in AIRFLOW_TABLES or statement[match.end() :][:1] == "."
+            )
+            if not kind and (is_name or literal in STATES or _HARMLESS_LITERAL.fullmatch(literal)):
                 return match[0]
             alias = (not kind and names.get(literal)) or self._alias(_IN_COLUMN[kind], literal)
             return f"{statement[match.start() : match.start(2)]}{quote}{alias}{quote}"
 
         replaced = _LITERAL.sub(replace, statement)
         schemas = {name: alias for name, alias in names.items() if alias.startswith("schema_")}
-        return re.sub(r"[\w$-]+(?=`?\.)", lambda word: schemas.get(word[0], word[0]), replaced)
+        schemas |= {name: self._alias(Name("schema"), name) for name in _SCHEMA.findall(replaced)}
+        return re.sub(r'[\w$-]+(?=[`"]?\.)', lambda word: schemas.get(word[0], word[0]), replaced)
 
 
 def _sentence(text: str, names: dict[str, str]) -> str:

@@ -1,49 +1,27 @@
 """Turns a report into an incident. Nothing that leaves this module holds a secret."""
 
 from collections.abc import Iterable
-from datetime import UTC, datetime, tzinfo
+from datetime import datetime, tzinfo
 from itertools import islice
 from typing import cast
 
-from ti_watchdog.deadlocks.evidence import (
-    Completeness,
-    DeadlockedParty,
-    DeadlockEvidence,
-    LockedRow,
-    LockFacts,
-)
-from ti_watchdog.deadlocks.explain import signatures
+from ti_watchdog.deadlocks.evidence import DeadlockedParty, DeadlockEvidence, LockedRow, LockFacts
+from ti_watchdog.deadlocks.explain import gaps, signatures
+from ti_watchdog.deadlocks.explain.advice import advice_for
+from ti_watchdog.deadlocks.identity import report_id
 from ti_watchdog.deadlocks.innodb.parser import RECORDS_WITH_FIELDS
 from ti_watchdog.deadlocks.innodb.records import decode_record
-from ti_watchdog.deadlocks.innodb.report import Lock, Report, Transaction
+from ti_watchdog.deadlocks.report import Lock, Report, Transaction
 from ti_watchdog.deadlocks.sql.attribution import UNKNOWN
-from ti_watchdog.deadlocks.sql.masking import CUT_MARK, mask_unknown_text
+from ti_watchdog.deadlocks.sql.masking import AIRFLOW_TABLES, CUT_MARK, mask_unknown_text
 from ti_watchdog.deadlocks.sql.statements import Statement, read_statement
-from ti_watchdog.incident import Confidence, Incident, Kind, Status, incident_id
+from ti_watchdog.incident import Confidence, Incident, Kind, Status
 from ti_watchdog.timestamps import iso
 
+SERVERS = {"innodb": "InnoDB", "postgresql": "PostgreSQL"}
 LOCKS_SHOWN = 10
 # InnoDB itself gives up on longer chains. Past this, who blocks whom is not worked out.
 LONGEST_CYCLE = 200
-
-
-def report_id(report: Report) -> str:
-    """The same in every source, although one may lack the time and the victim.
-
-    Transaction ids alone would not do: those of read-only transactions are reused.
-    """
-    if report.has_detail:
-        facts = sorted(f"{t.trx_id}/{t.thread_id}/{t.query_id}" for t in report.transactions)
-    else:
-        facts = [str(report.occurred_at), *map(mask_unknown_text, report.unparsed)]
-    return incident_id(Kind.DEADLOCK, *facts)
-
-
-def occurred_at(report: Report, server_zone: tzinfo | None) -> datetime | None:
-    moment = report.occurred_at
-    if moment is None or moment.tzinfo:
-        return moment
-    return moment.replace(tzinfo=server_zone or UTC)
 
 
 def explain(
@@ -54,21 +32,32 @@ def explain(
     is_airflow_2: bool | None = None,
 ) -> Incident[DeadlockEvidence]:
     """Without `server_zone`, a time that names no zone is taken as UTC, and marked."""
-    statements = [read_statement(each.statement, is_airflow_2) for each in report.transactions]
+    statements = [
+        read_statement(each.statement, is_airflow_2, report.engine, each.is_statement_cut)
+        for each in report.transactions
+    ]
     operations = [statement.operation for statement in statements]
     if report.has_detail:
         signature = signatures.signature_of(operations)
     else:
         signature = signatures.NO_DETAIL if report.is_headings_only else signatures.UNPARSED
-    table = next((lock.table for lock in report.locks), None)
-    task = _locked_task(report.locks)
+    tables = [*(lock.table for lock in report.locks), *(each.table for each in statements[:1])]
+    table = next(filter(None, tables), None)
+    task = _locked_task(report.locks) or _named_task(statements)
+    may_be_elsewhere = (
+        server_zone is not None
+        and (report.engine, report.database) == ("postgresql", None)
+        and table not in AIRFLOW_TABLES
+    )
     is_local_time = report.occurred_at is not None and report.occurred_at.tzinfo is None
     return Incident(
         id=report_id(report),
         kind=Kind.DEADLOCK,
         status=Status.RESOLVED,
         # With no detail, it may belong to another application on the same server.
-        confidence=Confidence.CONFIRMED if report.has_detail else Confidence.SUSPECTED,
+        confidence=Confidence.SUSPECTED
+        if may_be_elsewhere or not (report.has_detail or report.is_from_client)
+        else Confidence.CONFIRMED,
         detected_at=detected_at,
         summary=_summary(report, statements, table),
         dag_id=task.get("dag_id"),
@@ -77,7 +66,7 @@ def explain(
         map_index=task.get("map_index"),
         group=signature,
         evidence={
-            "occurred_at": iso(occurred_at(report, server_zone)),
+            "occurred_at": iso(report.moment(server_zone)),
             "time_zone_assumed": is_local_time and server_zone is None,
             "signature": signature,
             "table": table,
@@ -87,10 +76,12 @@ def explain(
                 for transaction, statement in zip(report.transactions, statements, strict=True)
             ],
             "other_locks": [_lock(lock) for lock in report.other_locks[:LOCKS_SHOWN]],
-            "advice": list(signatures.advice_for(signature, operations)),
+            "advice": advice_for(report, signature, operations),
             "source": source,
-            "parsed": _completeness(report),
+            "parsed": gaps.completeness(report),
             "unparsed_lines": [mask_unknown_text(line) for line in report.unparsed],
+            "engine": report.engine,
+            "gaps": [*gaps.gaps_of(report), *[gaps.UNKNOWN_DATABASE] * may_be_elsewhere],
         },
     )
 
@@ -106,7 +97,7 @@ def _transaction(transaction: Transaction, statement: Statement, report: Report)
         "row_locks": transaction.row_locks,
         "holds": [_lock(lock) for lock in transaction.holds[:LOCKS_SHOWN]],
         "waits_for": _lock(transaction.waits_for) if transaction.waits_for else None,
-        "blocked_by": _blocker(transaction, report),
+        "blocked_by": transaction.blocker_pid or _blocker(transaction, report),
     }
 
 
@@ -124,7 +115,7 @@ def _blocker(waiter: Transaction, report: Report) -> int | None:
 
 
 def _lock(lock: Lock) -> LockFacts:
-    return {
+    facts: LockFacts = {
         "schema": lock.schema,
         "table": lock.table,
         "index": lock.index,
@@ -132,6 +123,9 @@ def _lock(lock: Lock) -> LockFacts:
         "scope": lock.scope,
         "rows": _rows(lock),
     }
+    if lock.target:
+        facts["target"] = lock.target
+    return facts
 
 
 def _rows(lock: Lock) -> list[LockedRow]:
@@ -148,24 +142,21 @@ def _locked_task(locks: Iterable[Lock]) -> LockedRow:
     return {}
 
 
-def _completeness(report: Report) -> Completeness:
-    if not report.has_detail:
-        return "headings" if report.is_headings_only else "failed"
-    is_whole = (
-        (len(report.transactions) > 1 or report.search_too_deep)
-        and all(each.trx_id and each.waits_for for each in report.transactions)
-        and not report.unparsed
-    )
-    return "complete" if is_whole else "partial"
+def _named_task(statements: list[Statement]) -> LockedRow:
+    """Where no record is shown, the row of the first statement that names one."""
+    rows = (each.named_row() for each in statements if each.table in ("task_instance", "dag_run"))
+    return next((row for row in rows if "dag_id" in row), LockedRow())
 
 
 def _summary(report: Report, statements: list[Statement], table: str | None) -> str:
+    if not report.has_detail and (report.is_from_client or report.engine == "postgresql"):
+        return "A deadlock, of which the text shows no statement."
     if report.is_headings_only:
         return f"Deadlock of {len(statements)} transactions; the server logged no detail."
     if not report.has_detail:
         return "A deadlock report could not be parsed; its redacted lines are kept."
     parties = [
-        f"transaction {transaction.trx_id or place}"
+        _unnamed(transaction, place, report)
         if statement.operation is UNKNOWN
         else statement.operation.description
         for place, (transaction, statement) in enumerate(
@@ -179,5 +170,15 @@ def _summary(report: Report, statements: list[Statement], table: str | None) -> 
     else:
         who = f"among {len(parties)} transactions"
     where = f" on {table}" if table else ""
-    victim = f"; InnoDB rolled back {parties[report.victim - 1]}" if report.victim else ""
-    return f"Deadlock{where} {who}{victim}."
+    server = SERVERS[report.engine]
+    if not report.victim:
+        return f"Deadlock{where} {who}."
+    if len(parties) == 1:
+        return f"Deadlock{where} {who}, which {server} rolled back."
+    return f"Deadlock{where} {who}; {server} rolled back {parties[report.victim - 1]}."
+
+
+def _unnamed(transaction: Transaction, place: int, report: Report) -> str:
+    if report.engine == "postgresql" and transaction.thread_id:
+        return f"process {transaction.thread_id}"
+    return f"transaction {transaction.trx_id or place}"

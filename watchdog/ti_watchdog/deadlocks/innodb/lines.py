@@ -3,7 +3,7 @@
 import re
 from datetime import datetime
 
-from ti_watchdog.deadlocks.innodb.report import Field, Lock
+from ti_watchdog.deadlocks.report import Field, Lock
 
 # Patterns see only the start of a line, with runs of white space made one space.
 MAX_LINE = 1200
@@ -31,12 +31,14 @@ OTHER_SECTION = re.compile(
 )
 END_OF_STATUS = "END OF INNODB MONITOR OUTPUT"
 # *** (1) WAITING FOR THIS LOCK TO BE GRANTED:
+# Markdown takes the stars for emphasis, so a text from a web page may have few or none.
+_STARS = r"(?:\\?\*){1,3} ?"
 HEADING = re.compile(
-    r"\*{1,3} ?(?:\((?P<place>\d{1,4})\) )?"
+    rf"(?:{_STARS}|(?=\(\d|[A-Z() ]+:))(?:\((?P<place>\d{{1,4}})\) )?"
     r"(?P<what>TRANSACTION|HOLDS THE LOCK|WAITING FOR THIS LOCK|CONFLICTING WITH)"
 )
 # *** WE ROLL BACK TRANSACTION (2)
-VICTIM = re.compile(r"(?:\*{1,3} ?)?WE ROLL BACK TRANSACTION \((?P<place>\d{1,4})\)")
+VICTIM = re.compile(rf"(?:{_STARS})?WE ROLL BACK TRANSACTION \((?P<place>\d{{1,4}})\)")
 # TRANSACTION 18706, ACTIVE 0 sec starting index read
 # MariaDB prints an address, "(0x7f3a5c0e1b80)", for a transaction that has not written.
 TRANSACTION = re.compile(

@@ -5,10 +5,8 @@ from datetime import datetime
 from re import Match
 
 from ti_watchdog.deadlocks.innodb import lines as grammar
-from ti_watchdog.deadlocks.innodb.report import Lock, Record, Report, Transaction
+from ti_watchdog.deadlocks.report import MAX_STATEMENT, Lock, Record, Report, Transaction
 
-# The server cuts a statement at about 3,000 characters; this leaves room for reformatting.
-MAX_STATEMENT = 16_000
 MAX_UNPARSED_LINES = 40
 # Every column that identifies a row comes early in its record.
 _FIELDS_KEPT = 16
@@ -18,6 +16,13 @@ RECORDS_WITH_FIELDS = 5
 def parse_reports(lines: Iterable[str]) -> Iterator[Report]:
     """Every report in the lines, whole or not. No text makes this raise."""
     return parse_positioned((0, line) for line in lines)
+
+
+def parse_log(lines: Iterable[tuple[int, str]]) -> Iterator[Report]:
+    """With innodb_status_output on, the log also lists transactions that are not deadlocked."""
+    for report in parse_positioned(lines):
+        if report.has_title or any(each.active_seconds is not None for each in report.transactions):
+            yield report
 
 
 def parse_positioned(lines: Iterable[tuple[int, str]]) -> Iterator[Report]:
@@ -80,6 +85,8 @@ class _Parser:
         self._end_statement()
         if report := self._report:
             self._assign_conflicting(report)
+            # Only the victim's line shows that the server has finished writing a report.
+            report.is_finished = report.victim is not None
             self._finished.append(report)
         self._reset()
 

@@ -8,7 +8,7 @@ import re
 from typing import cast
 
 from ti_watchdog.deadlocks.evidence import LockedRow
-from ti_watchdog.deadlocks.innodb.report import Field, Record
+from ti_watchdog.deadlocks.report import Field, Record
 from ti_watchdog.deadlocks.sql.masking import CUT_MARK, NAME, STATES
 
 Layout = tuple[str, ...]

@@ -1,1 +1,1 @@
-"""What PostgreSQL tells about deadlocks."""
+"""Parses PostgreSQL's deadlock reports."""

@@ -1,1 +1,1 @@
-"""Where deadlock reports and lock waits are read: the server, its log, a saved text."""
+"""Where deadlock reports and lock waits are read: the server and its log."""

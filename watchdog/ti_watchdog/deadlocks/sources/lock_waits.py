@@ -1,58 +1,14 @@
-"""Waits for row locks on Airflow's tables: what comes before a deadlock or error 1205.
-
-`performance_schema.data_locks` is never read: listing every lock can stall a busy server. A wait
-is placed by its statement's table and its session's database instead.
-"""
+"""Waits for locks on Airflow's tables: the gauges, and which of them are described and when."""
 
 import time
-from collections.abc import Sequence
-from datetime import timedelta
-from typing import Any
-
-from sqlalchemy import Row
+from collections.abc import Hashable, Sequence
+from datetime import datetime, timedelta
+from typing import NamedTuple, Protocol
 
 from ti_watchdog.checks import Findings
 from ti_watchdog.deadlocks import metrics
-from ti_watchdog.deadlocks.evidence import LockWait, Party
-from ti_watchdog.deadlocks.sources.server import Counters, Server
-from ti_watchdog.deadlocks.sql.statements import read_statement
-from ti_watchdog.errors import DatabaseError, UnreachableError
-from ti_watchdog.metadb.database import MetadataDatabase
-from ti_watchdog.timestamps import as_utc, iso
-
-TRANSACTIONS = """
-SELECT t.trx_id, t.trx_mysql_thread_id AS thread_id, t.trx_query AS query,
-       t.trx_rows_locked AS row_locks, p.db, p.user AS user, p.host AS host,
-       TIMESTAMPDIFF(SECOND, CONVERT_TZ(t.trx_started, 'SYSTEM', '+00:00'), :now) AS age,
-       CONVERT_TZ(t.trx_wait_started, 'SYSTEM', '+00:00') AS waiting_since
-FROM information_schema.innodb_trx t
-LEFT JOIN (SELECT id, db AS db, user, host FROM information_schema.processlist) p
-    ON p.id = t.trx_mysql_thread_id
-WHERE t.trx_lock_structs > 0
-ORDER BY t.trx_wait_started IS NULL, t.trx_wait_started, t.trx_started LIMIT 2000
-"""
-"""Each poll while some transaction waits for a row lock: the transactions that hold locks."""
-
-MYSQL_BLOCKERS = """
-SELECT requesting_engine_transaction_id, blocking_engine_transaction_id
-FROM performance_schema.data_lock_waits WHERE requesting_engine_transaction_id IN :waiters LIMIT 500
-"""
-"""For up to three long waits, at most every 30 s: who blocks them."""
-
-MARIADB_BLOCKERS = """
-SELECT requesting_trx_id, blocking_trx_id
-FROM information_schema.innodb_lock_waits WHERE requesting_trx_id IN :waiters LIMIT 500
-"""
-"""For up to three long waits, at most every 30 s: who blocks them."""
-
-# A blocker is often idle, so that InnoDB no longer knows its statement.
-LAST_STATEMENTS = """
-SELECT t.processlist_id, s.sql_text
-FROM performance_schema.threads t
-JOIN performance_schema.events_statements_current s ON s.thread_id = t.thread_id
-WHERE t.processlist_id IN :threads
-"""
-"""For a blocker that is idle: its last statement, which is masked before it is kept."""
+from ti_watchdog.deadlocks.evidence import LockWait
+from ti_watchdog.timestamps import as_utc
 
 SAVED_WAITS = "lock_waits"
 DETAIL_EVERY_SECONDS = 30
@@ -60,109 +16,50 @@ WAITS_DETAILED = 3
 RELEVANT_FOR = timedelta(minutes=1)
 
 
+class Waiter(NamedTuple):
+    thread_id: int
+    since: datetime
+
+    def seconds(self, now: datetime) -> int:
+        return max(int((now - self.since).total_seconds()), 0)
+
+
+class Waits(Protocol):
+    """What one kind of server shows at one moment."""
+
+    @property
+    def waiters(self) -> Sequence[Waiter]:
+        """The longest wait first."""
+
+    def describe(self, waiters: Sequence[Waiter]) -> list[LockWait]:
+        """It may send more queries. A wait that has ended meanwhile may be left out."""
+
+
 class LockWaits:
-    def __init__(self, database: MetadataDatabase, long_wait: timedelta) -> None:
-        self._database = database
+    def __init__(self, long_wait: timedelta) -> None:
         self._long_seconds = long_wait.total_seconds()
-        self._had_waits = False
-        self._detailed: set[tuple[object, object]] = set()
+        self._detailed: set[Hashable] = set()
         self._next_detail = 0.0
         self._latest: list[LockWait] = []
 
-    def recent(self, server: Server) -> list[LockWait]:
+    def recent(self, now: datetime) -> list[LockWait]:
         """The long waits last described, if that was a moment ago."""
-        since = server.now - RELEVANT_FOR
-        return [wait for wait in self._latest if as_utc(wait["seen_at"]) > since]
+        return [wait for wait in self._latest if as_utc(wait["seen_at"]) > now - RELEVANT_FOR]
 
-    def poll(self, server: Server, counters: Counters, is_airflow_2: bool | None) -> Findings:
-        transactions: Sequence[Row[Any]] = []
-        if counters.current_waits != 0 or self._had_waits:
-            with self._database.reading(airflow_schema=False) as source:
-                transactions = source.rows(TRANSACTIONS, now=server.now)
-        waiters = [row for row in transactions if row.waiting_since and _is_ours(row, server)]
-        self._had_waits = bool(waiters)
+    def note(self, waits: Waits, now: datetime) -> Findings:
+        waiters = waits.waiters
         findings = Findings(
             readings={
                 metrics.LOCK_WAITS: {(): len(waiters)},
-                metrics.OLDEST_LOCK_WAIT: {(): _waited(waiters[0], server) if waiters else 0},
+                metrics.OLDEST_LOCK_WAIT: {(): waiters[0].seconds(now) if waiters else 0},
             }
         )
-        long = [row for row in waiters if _waited(row, server) >= self._long_seconds]
-        waits = {(row.thread_id, row.waiting_since) for row in long}
-        if waits - self._detailed and time.monotonic() >= self._next_detail:
+        long = [waiter for waiter in waiters if waiter.seconds(now) >= self._long_seconds]
+        if set(long) - self._detailed and time.monotonic() >= self._next_detail:
             self._next_detail = time.monotonic() + DETAIL_EVERY_SECONDS
-            self._latest = self._describe(long[:WAITS_DETAILED], transactions, server, is_airflow_2)
-            self._detailed = waits
+            self._latest, self._detailed = waits.describe(long[:WAITS_DETAILED]), set(long)
             findings.save[SAVED_WAITS] = self._latest
             findings.events += [
                 ("lock_wait", {**wait, "waiting": len(waiters)}) for wait in self._latest
             ]
         return findings
-
-    def _describe(
-        self,
-        waiters: list[Row[Any]],
-        transactions: Sequence[Row[Any]],
-        server: Server,
-        is_airflow_2: bool | None,
-    ) -> list[LockWait]:
-        sql = MARIADB_BLOCKERS if server.is_mariadb else MYSQL_BLOCKERS
-        pairs = self._if_permitted(sql, waiters=[row.trx_id for row in waiters])
-        by_id = {str(row.trx_id): row for row in transactions}
-        holders = [row for row in transactions if not row.waiting_since and _is_ours(row, server)]
-        blockers: list[tuple[Row[Any] | None, bool]] = []
-        for waiter in waiters:
-            named = [
-                by_id.get(str(held)) for asks, held in pairs if str(asks) == str(waiter.trx_id)
-            ]
-            # Those queued ahead are named too; the one that does not wait is the cause.
-            known = sorted(filter(None, named), key=lambda row: row.waiting_since is not None)
-            blockers.append((next(iter(known or holders), None), not known))
-        idle = [row.thread_id for row, _ in blockers if row and not row.query]
-        found = self._if_permitted(LAST_STATEMENTS, threads=idle) if idle else []
-        last = {row[0]: row[1] for row in found}
-
-        def party(row: Row[Any]) -> Party:
-            return {
-                "trx_id": str(row.trx_id),
-                "thread_id": row.thread_id,
-                **read_statement(row.query or last.get(row.thread_id), is_airflow_2).as_evidence(),
-                "host": row.host and (row.host.rpartition(":")[0] or row.host),
-                "user": row.user,
-                "active_seconds": max(row.age or 0, 0),
-                "row_locks": row.row_locks,
-            }
-
-        return [
-            {
-                "seen_at": iso(server.now),
-                "waited_seconds": _waited(waiter, server),
-                "table": read_statement(waiter.query).table or None,
-                "waiter": party(waiter),
-                "blocker": {**party(blocker), "idle": not blocker.query, "guessed": is_guess}
-                if blocker
-                else None,
-            }
-            for waiter, (blocker, is_guess) in zip(waiters, blockers, strict=True)
-        ]
-
-    def _if_permitted(self, sql: str, **parameters: object) -> Sequence[Any]:
-        """Detail is a bonus: `doctor` says which grant would give it."""
-        try:
-            with self._database.reading(airflow_schema=False) as source:
-                return source.rows(sql, **parameters)
-        except UnreachableError:
-            raise
-        except DatabaseError:
-            return []
-
-
-def _waited(waiter: Row[Any], server: Server) -> int:
-    return max(int((server.now - as_utc(waiter.waiting_since)).total_seconds()), 0)
-
-
-def _is_ours(transaction: Row[Any], server: Server) -> bool:
-    query = transaction.query or ""
-    # Most statements name no schema, and the start of one is enough to tell.
-    named = read_statement(query[:200]).schema
-    return named == server.schema.lower() if named else server.is_airflow_schema(transaction.db)

@@ -7,7 +7,7 @@ from itertools import dropwhile
 
 from ti_watchdog.deadlocks.innodb.lines import LOG_TITLE, STATUS_TITLE
 from ti_watchdog.deadlocks.innodb.parser import parse_reports
-from ti_watchdog.deadlocks.innodb.report import Report
+from ti_watchdog.deadlocks.report import Report
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.metadb.mysql_server import quoted_account
 from ti_watchdog.metadb.source import Source
@@ -49,6 +49,7 @@ NOTES_VERBOSITY = 3
 
 @dataclass(frozen=True, slots=True)
 class Server:
+    counts_elsewhere = True
     now: datetime
     schema: str
     account: str
@@ -64,6 +65,10 @@ class Server:
         if name is None:
             return False
         return name.lower() == self.schema.lower() if self.ignores_case else name == self.schema
+
+    def is_elsewhere(self, report: Report) -> bool:
+        schemas = {lock.schema for lock in report.locks} - {None}
+        return bool(schemas) and not any(map(self.is_airflow_schema, schemas))
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ti_watchdog.deadlocks.sql.shape import Shape
+from ti_watchdog.deadlocks.sql.shape import BOUND_LATER, Shape
 
 
 @dataclass(frozen=True)
@@ -87,12 +87,27 @@ TASK_HEARTBEAT = Operation("task_heartbeat", "api-server", "ti_heartbeat", "a ta
 TASK_STATE = Operation(
     "task_state", "api-server", "ti_update_state", "a task reporting its state", "worker"
 )
+# Airflow 2's way of doing the same, and so one name in a signature.
+TASK_REFRESH = Operation("task_state", "worker", "refresh_from_db", "a task locking its own row")
 TASK_SKIP = Operation(
     "task_skip", "api-server", "ti_skip_downstream", "a task skipping its children", "worker"
 )
 XCOM_WRITE = Operation("xcom_write", "api-server", "set_xcom", "a task saving an XCom", "worker")
 FIELDS_WRITE = Operation(
     "fields_write", "api-server", "ti_put_rtif", "a task saving its rendered fields", "worker"
+)
+FIELDS_CLEANUP = Operation(
+    "fields_cleanup",
+    "api-server",
+    "delete_old_records",
+    "a task deleting its old rendered fields",
+    "worker",
+)
+STATE_RESET = Operation(
+    "state_reset",
+    "scheduler",
+    "_change_state_for_tis_without_dagrun",
+    "the scheduler resetting the tasks of ended runs",
 )
 RUN_LOCK = Operation("run_lock", "api-server", "lock_dag_runs", "a task locking its run", "worker")
 DAG_SYNC = Operation(
@@ -116,7 +131,7 @@ class Rule:
     tail: str = ""
     not_in_tail: str = ""
     first_test: str = ""
-    lists_values: bool = False
+    first_operator: str = ""
     reads_subquery: bool = False
 
     def matches(self, shape: Shape) -> bool:
@@ -132,7 +147,7 @@ class Rule:
             and shape.tail.issuperset(self.tail.split())
             and shape.tail.isdisjoint(self.not_in_tail.split())
             and (not self.first_test or shape.first_test in self.first_test.split())
-            and (shape.lists_values or not self.lists_values)
+            and self.first_operator in ("", shape.first_operator)
             and (shape.reads_subquery or not self.reads_subquery)
         )
 
@@ -149,11 +164,16 @@ _NEVER_STARTED = {
 }
 _KEY = "id dag_id task_id"
 
+
+def _bound(columns: str) -> dict[str, str]:
+    return dict.fromkeys(columns.split(), "") | {"state": BOUND_LATER}
+
+
 # The first match wins. A signature names its operations in this order: add rows, never move them.
 RULES = (
     Rule(GUARD, "select update", f"{_TI} trigger", head="ti_guard"),
     Rule(TRIGGER_CLEANUP, "update", _TI, {"trigger_id": "null"}, True, tail="state trigger_id"),
-    Rule(TRIGGER_DELETE, "delete", "trigger", first_test="id", lists_values=True),
+    Rule(TRIGGER_DELETE, "delete", "trigger", first_test="id", first_operator="in"),
     Rule(TRIGGER_DELETE, "select", "trigger", tail="not exists task_instance for update"),
     Rule(TIMEOUT_SWEEP, "update", _TI, _FAILING, tail="state trigger_timeout"),
     Rule(TRIGGER_FAILURE, "update", _TI, _FAILING),
@@ -173,6 +193,7 @@ RULES = (
     Rule(REQUEUEING, "update", _TI, {"state": "scheduled", "queued_by_job_id": "null"}),
     Rule(SCHEDULING, "update", _TI, {"state": "scheduled", "try_number": ""}),
     Rule(SCHEDULING, "update", _TI, {"state": "scheduled"}, True, tail="dag_id run_id"),
+    Rule(SCHEDULING, "update", _TI, {"state": "scheduled"}, tail="dag_id run_id task_id in"),
     Rule(
         SCHEDULING, "update", _TI, {"state": "success", "duration": "", "start_date": ""}, tail="in"
     ),
@@ -193,14 +214,34 @@ RULES = (
     Rule(TASK_HEARTBEAT, "update", _TI, {"last_heartbeat_at": ""}, True),
     Rule(TASK_SKIP, "update", _TI, {"state": "skipped", "start_date": "", "end_date": ""}),
     Rule(TASK_STATE, "update", _TI, {"state": _REPORTED, "end_date": ""}, first_test=_KEY),
-    Rule(TASK_STATE, "select", _TI, tail="for update", not_in_tail="in", first_test=_KEY),
+    Rule(TASK_STATE, "select", _TI, tail="for update", not_in_tail="in", first_test="id"),
+    Rule(TASK_REFRESH, "select", _TI, tail="for update", not_in_tail="in", first_test=_KEY),
     Rule(XCOM_WRITE, "insert", "xcom xcom_v2"),
     Rule(FIELDS_WRITE, "insert", "rendered_task_instance_fields"),
     Rule(RUN_LOCK, "select", "dag_run", tail="dag_id run_id for update"),
     Rule(DAG_SYNC, "select", "dag", tail="for update", not_in_tail="skip"),
     Rule(DAG_SYNC, "update", "dag", {"last_parsed_time": ""}),
-    Rule(DAG_SYNC, "insert", "asset_trigger asset_watcher"),
+    Rule(DAG_SYNC, "insert", "dag asset_trigger asset_watcher"),
     Rule(DAG_WRITE, "insert update", "serialized_dag dag_version"),
+    Rule(FIELDS_CLEANUP, "delete", "rendered_task_instance_fields", tail="not select"),
+    Rule(STATE_RESET, "update", _TI, {"state": ""}, True, head="dag_run", tail="dag_run state"),
+    # A traceback has no values, and nor does a statement from psycopg 3 or asyncpg.
+    # Then only the columns tell.
+    Rule(
+        TRIGGER_CLEANUP, "update", _TI, {"trigger_id": BOUND_LATER}, True, tail="state trigger_id"
+    ),
+    Rule(TIMEOUT_SWEEP, "update", _TI, _bound("trigger_id next_method"), tail="trigger_timeout"),
+    Rule(DEFERRAL, "update", _TI, _bound("trigger_id trigger_timeout next_method")),
+    Rule(TRIGGER_FAILURE, "update", _TI, _bound("trigger_id next_method scheduled_dttm")),
+    Rule(TRIGGER_EVENT, "update", _TI, _bound("trigger_id next_kwargs scheduled_dttm"), True),
+    Rule(TRIGGER_EVENT, "update", _TI, _bound("trigger_id next_kwargs"), True),
+    Rule(REQUEUEING, "update", _TI, _bound("queued_dttm scheduled_dttm")),
+    Rule(QUEUEING, "update", _TI, _bound("queued_dttm queued_by_job_id")),
+    Rule(SCHEDULING, "update", _TI, _bound("try_number"), tail="in"),
+    Rule(SCHEDULING, "update", _TI, _bound(""), True, tail="dag_id run_id in"),
+    Rule(TASK_START, "update", _TI, _bound("hostname pid"), first_test=_KEY),
+    Rule(TASK_STATE, "update", _TI, _bound("end_date duration next_method"), first_test="id"),
+    Rule(RUN_START, "update", "dag_run", _bound("start_date"), True),
 )
 
 ORDER = tuple(dict.fromkeys([*(rule.operation for rule in RULES), UNKNOWN]))
@@ -212,6 +253,8 @@ def attribute(shape: Shape) -> Operation:
 
 def component_of(operation: Operation, shape: Shape, airflow_2: bool | None) -> str:
     """`airflow_2` is None where nothing else tells; Airflow 2 finds a task by key, not by id."""
-    if airflow_2 is None:
+    if airflow_2 is None and operation is FIELDS_CLEANUP:
+        airflow_2 = "execution_date" in shape.tail
+    elif airflow_2 is None:
         airflow_2 = operation is not TASK_SKIP and shape.first_test in ("dag_id", "task_id")
     return (airflow_2 and operation.component_in_airflow_2) or operation.component

@@ -43,7 +43,7 @@ _ID_COLUMNS = frozenset(
     ]
 )
 # An id in another application's table may be a session key.
-_AIRFLOW_TABLES = frozenset(
+AIRFLOW_TABLES = frozenset(
     [
         "asset_trigger",
         "asset_watcher",
@@ -151,7 +151,7 @@ _SAFE_WORDS = (
         ]
     )
     | STATES
-    | _AIRFLOW_TABLES
+    | AIRFLOW_TABLES
     | _NAME_COLUMNS
     | _ID_COLUMNS
 )
@@ -161,7 +161,7 @@ _MASKS = re.compile(r"\?(?: \?)+")
 
 def mask_statement(tokens: list[Token]) -> str:
     """The statement on one line. It ends in … where the rest was cut off or could not be read."""
-    on_airflow = any(token.name in _AIRFLOW_TABLES for token in tokens)
+    on_airflow = any(token.name in AIRFLOW_TABLES for token in tokens)
     columns = _columns_of_literals(tokens) if on_airflow else {}
     parts = []
     for place, token in enumerate(tokens):

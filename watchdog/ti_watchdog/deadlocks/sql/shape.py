@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from ti_watchdog.deadlocks.sql.tokens import Token
 
 _BEFORE_TABLE = {"update": "update", "delete": "from", "select": "from", "insert": "into"}
+BOUND_LATER = "?"
 
 
 @dataclass(frozen=True)
@@ -12,15 +13,14 @@ class Shape:
     verb: str = ""
     table: str = ""
     schema: str = ""
-    # Columns written, each with its value if that is NULL ("null") or a short string.
+    # Columns written, each with its value: "null", a short string, or BOUND_LATER.
     writes: dict[str, str] = field(default_factory=dict, repr=False)
     # The words before the statement's own WHERE, and those from there on.
     head: frozenset[str] = frozenset()
     tail: frozenset[str] = frozenset()
-    # The first column that WHERE tests.
+    # The first column that WHERE tests, and the word or symbol after it.
     first_test: str = ""
-    # Whether it holds "IN (1, 2, ...)", as opposed to a subquery.
-    lists_values: bool = False
+    first_operator: str = ""
     reads_subquery: bool = False
 
 
@@ -36,7 +36,9 @@ def shape_of(tokens: list[Token]) -> Shape:
     schema = ""
     reads_subquery = start is not None and names[start + 1 : start + 2] == ["("]
     if start is not None and not reads_subquery:
-        table = _qualified_name(names, start + 1)
+        table, after = _qualified_name(names, start + 1)
+        if verb == "select" and after == "(":
+            return Shape(verb)  # It reads from a function.
         schema = names[start + 1] if names[start + 2 : start + 3] == ["."] else ""
     else:
         # A long SELECT is cut off before FROM, but its columns name the table.
@@ -46,8 +48,10 @@ def shape_of(tokens: list[Token]) -> Shape:
         for place in outer:
             if place < min(where, len(names) - 1) and names[place] == "=":
                 value = tokens[place + 1]
-                writes[names[place - 1]] = value.name or value.text[1:-1][:32]
+                text = BOUND_LATER if value.kind == "placeholder" else value.text[1:-1][:32]
+                writes[names[place - 1]] = value.name or text
     test = next((place for place in range(where + 1, len(names)) if names[place] != "("), None)
+    first_test, first_operator = ("", "") if test is None else _qualified_name(names, test)
     return Shape(
         verb=verb,
         table=table,
@@ -55,12 +59,9 @@ def shape_of(tokens: list[Token]) -> Shape:
         writes=writes,
         head=frozenset(names[:where]),
         tail=frozenset(names[where:]),
-        first_test="" if test is None else _qualified_name(names, test),
+        first_test=first_test,
+        first_operator=first_operator,
         reads_subquery=reads_subquery,
-        lists_values=any(
-            token.is_literal and names[place : place + 2] == ["in", "("]
-            for place, token in enumerate(tokens[2:])
-        ),
     )
 
 
@@ -73,8 +74,9 @@ def _outer_places(names: list[str]) -> list[int]:
     return places
 
 
-def _qualified_name(names: list[str], place: int) -> str:
-    """The last part of `schema.table.column`."""
+def _qualified_name(names: list[str], place: int) -> tuple[str, str]:
+    """The last part of `schema.table.column`, and what follows it."""
     while place + 2 < len(names) and names[place + 1] == ".":
         place += 2
-    return names[place] if place < len(names) else ""
+    name, after, *_ = *names[place : place + 2], "", ""
+    return name, after

@@ -7,18 +7,38 @@ everything from the first doubtful character on becomes one `doubtful` token.
 import re
 from typing import NamedTuple
 
-_TOKEN = re.compile(
-    r"""
+from ti_watchdog.deadlocks.evidence import Engine
+
+_NUMBER = r"(?:0[xXbB][0-9a-fA-F]*+|(?:\d++\.?\d*+|\.\d++)(?:[eE][+-]?\d++)?)(?![\w$])"
+# Where a driver puts a value later: %s, %(dag_id_1)s
+_DRIVERS_PLACEHOLDER = r"%(?:\(\w{1,128}\))?s(?!\w)"
+_INNODB = rf"""
       (?P<space>\s+)
     | (?P<comment>/\*.*?\*/ | (?:--[ \t]|\#)[^\n]*)
-    | (?P<string>(?:[xXbBnN]|_[a-z0-9]{1,12}\ ?)?
+    | (?P<string>(?:[xXbBnN]|_[a-z0-9]{{1,12}}\ ?)?
         (?:'(?:[^'\\]++|\\.|'')*+' | "(?:[^"\\]++|\\.|"")*+")(?![\w$]))
-    | (?P<number>(?:0[xXbB][0-9a-fA-F]*+|(?:\d++\.?\d*+|\.\d++)(?:[eE][+-]?\d++)?)(?![\w$]))
-    | (?P<word>(?!\d)[\w$]++(?!['"]) | `[\w$ -]{1,64}`)
+    | (?P<number>{_NUMBER})
+    | (?P<placeholder>{_DRIVERS_PLACEHOLDER})
+    | (?P<word>(?!\d)[\w$]++(?!['"]) | `[\w$ -]{{1,64}}`)
     | (?P<symbol><=>|<>|!=|<=|>=|:=|/(?!\*)|[-+*%=<>(),.;!~^&|@?])
-    """,
-    re.VERBOSE | re.DOTALL,
-)
+"""
+# Two things are left in doubt: a comment within a comment, and \' in a plain literal, whose
+# meaning depends on standard_conforming_strings.
+_POSTGRESQL = rf"""
+      (?P<space>\s+)
+    | (?P<comment>/\*(?:(?!/\*).)*?\*/ | --[^\r\n]*)
+    | (?P<string>(?:[eE]'(?:[^'\\]++|\\.|'')*+'
+        | (?:[xXbBnN]|[uU]&)?'(?:[^'\\]++|\\(?!')|'')*+'
+        | (?P<tag>\$(?!\d)[\w\x80-\U0010ffff]*+\$).*?(?P=tag))(?![\w$]))
+    | (?P<number>{_NUMBER})
+    | (?P<placeholder>{_DRIVERS_PLACEHOLDER} | \$\d++(?![\w$]))
+    | (?P<word>(?![\d$])[\w$]++(?!['"]) | "[\w$ -]{{1,63}}"(?!"))
+    | (?P<symbol><>|!=|<=|>=|::|/(?!\*)|[-+*%=<>(),.;:!~^&|@?\#\[\]])
+"""
+_GRAMMARS = {
+    "innodb": re.compile(_INNODB, re.VERBOSE | re.DOTALL),
+    "postgresql": re.compile(_POSTGRESQL, re.VERBOSE | re.DOTALL),
+}
 
 
 class Token(NamedTuple):
@@ -29,18 +49,18 @@ class Token(NamedTuple):
     @property
     def name(self) -> str:
         """A word or symbol as it is compared: lower case, unquoted. Empty for anything else."""
-        return self.text.strip("`").lower() if self.kind in ("word", "symbol") else ""
+        return self.text.strip('`"').lower() if self.kind in ("word", "symbol") else ""
 
     @property
     def is_literal(self) -> bool:
         return self.kind in ("string", "number")
 
 
-def tokenize(statement: str) -> list[Token]:
+def tokenize(statement: str, engine: Engine) -> list[Token]:
     tokens: list[Token] = []
     position, spaced = 0, False
     while position < len(statement):
-        match = _TOKEN.match(statement, position)
+        match = _GRAMMARS[engine].match(statement, position)
         if match is None or match.lastgroup is None:
             return _end_in_doubt(tokens, spaced)
         position = match.end()

@@ -1,11 +1,16 @@
-"""A deadlock report as the server wrote it.
+"""A deadlock report as it was written, in one form for every server and source.
 
 Statements and record bytes can hold task arguments, so they stay out of every `repr`. Only
 `explain` turns a report into something that may be shown or stored.
 """
 
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime, tzinfo
+
+from ti_watchdog.deadlocks.evidence import Engine
+
+# InnoDB cuts a statement at about 3,000 characters. Nothing that names one comes later than this.
+MAX_STATEMENT = 16_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +32,7 @@ class Record:
 
 @dataclass(slots=True)
 class Lock:
-    """A record lock, or a table lock if it has no index."""
+    """InnoDB's record lock, its table lock if it has no index, or any lock of PostgreSQL's."""
 
     schema: str | None
     table: str
@@ -39,6 +44,8 @@ class Lock:
     page: tuple[int, int] | None = None
     records: dict[int, Record] = field(default_factory=dict)
     """By their number in the page."""
+    target: str | None = None
+    """What is locked, in PostgreSQL's words."""
 
     def overlaps(self, other: "Lock") -> bool:
         """Whether both locks are on one thing, as far as the report shows."""
@@ -61,11 +68,14 @@ class Transaction:
     statement: str | None = field(default=None, repr=False)
     holds: list[Lock] = field(default_factory=list)
     waits_for: Lock | None = None
+    blocker_pid: int | None = None
+    """PostgreSQL names it. InnoDB's is worked out from the locks."""
+    is_statement_cut: bool = False
 
 
 @dataclass(slots=True)
 class Report:
-    """`occurred_at` is naive where the text is in the server's local time and names no zone."""
+    """`occurred_at` is naive where the text does not show which zone its time is in."""
 
     occurred_at: datetime | None = None
     victim: int | None = None
@@ -76,6 +86,18 @@ class Report:
     unparsed: list[str] = field(default_factory=list, repr=False)
     has_title: bool = False
     position: int = 0
+    engine: Engine = "innodb"
+    database: str | None = None
+    """PostgreSQL's, if it is known. InnoDB's locks name their schemas."""
+    is_from_client: bool = False
+    """It is the error that the victim got, and not the server's own report."""
+    is_finished: bool = False
+    """Nothing that is written after it can still belong to it."""
+
+    def moment(self, server_zone: tzinfo | None) -> datetime | None:
+        if self.occurred_at is None or self.occurred_at.tzinfo:
+            return self.occurred_at
+        return self.occurred_at.replace(tzinfo=server_zone or UTC)
 
     @property
     def locks(self) -> list[Lock]:
@@ -87,7 +109,7 @@ class Report:
     @property
     def has_detail(self) -> bool:
         """Whether any transaction can be told from those of other deadlocks."""
-        return any(each.trx_id or each.thread_id for each in self.transactions)
+        return any(each.trx_id or each.thread_id or each.statement for each in self.transactions)
 
     @property
     def is_headings_only(self) -> bool:

@@ -1,0 +1,1 @@
+"""Undoes what terminals, editors, web pages and log services do to a deadlock report."""

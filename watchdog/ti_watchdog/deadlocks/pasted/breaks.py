@@ -1,0 +1,98 @@
+"""Puts line breaks back where they were, in a text that lost them or was wrapped."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+
+from ti_watchdog.deadlocks.innodb.lines import LOG_PREFIX
+from ti_watchdog.deadlocks.postgresql.message import WAIT
+from ti_watchdog.deadlocks.postgresql.parser import LABELS
+
+NARROWEST_WRAP = 60
+
+_RUN_TOGETHER = re.compile(
+    r", ACTIVE .{0,400}? thread id \d|blocked by process \d+\.\s*Process \d+ waits"
+    r"|restarting transaction.{0,20}?\[SQL: "
+)
+_ON_ITS_OWN = re.compile(r"\s*(?:(?:MySQL|MariaDB) thread id \d|Process \d+ waits|\[SQL: )")
+# Each is too long for one line of 80 columns.
+_LONG_LINE = re.compile(
+    rf"RECORD LOCKS space id \d+ page no \d+ n bits \d+ index .{{1,200}}? of table .{{1,300}}? "
+    rf"trx id [\w ]+? lock[_ ]mode \w|{WAIT.pattern}"
+    r"|1213.{1,20}Deadlock found when trying to get lock; try restarting transaction"
+)
+_LOGGED = LOG_PREFIX.pattern.replace("?P<time>", "?:")
+_WHOLE_LINE = (
+    rf"(?:{_LOGGED} ?)?(?:\*{{1,3}} ?)?(?:\(\d+\) )?(?:TRANSACTION:|HOLDS THE LOCK\(S\):"
+    r"|WAITING FOR THIS LOCK TO BE GRANTED:|CONFLICTING WITH:|WE ROLL BACK TRANSACTION \(\d+\))"
+    r"|LATEST DETECTED DEADLOCK|-{4,}|={4,}|```"
+    # The session's state, such as "update", stands between its user and its statement.
+    r"""|(?:MySQL|MariaDB) thread id \d[^'"`]{0,400}?(?= (?:/?\*|RECORD LOCKS|(?i:"""
+    r"(?:select|insert|replace|delete|call|with|commit)\b"
+    r"|update (?!update |insert |replace |select |delete |/\*))))"
+)
+_LINE_START = (
+    rf"{_LOGGED}|(?<!-)TRANSACTION [\w ()]{{1,45}}, ACTIVE|mysql tables in use \d|Trx id counter"
+    r"|(?:LOCK WAIT )?(?<!\d)\d+ lock struct\(s\)|(?:MySQL|MariaDB) thread id \d|RECORD LOCKS space"
+    r"|TABLE LOCK table|Record lock, heap no|(?<!\d)\d{1,4}: (?:len \d|SQL NULL|SQL DEFAULT)"
+    rf"""|(?:\d{{4}}-\d\d-\d\d \d\d:\d\d:\d\d[^'"]{{0,200}}?)?(?:{LABELS}): """
+    r"(?:Process \d+ waits)?"
+    r"|\[SQL: |\[parameters: |\(Background on this|The above exception was"
+    r"""|\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{3} \w+,"""
+)
+_PARTS = re.compile(
+    rf"(?P<whole>{_WHOLE_LINE})|{_LINE_START}|(?P<indented>Process \d+(?: waits for |: ))"
+)
+
+
+def split_run_together(lines: list[str]) -> list[str]:
+    """A web page shows a text that is not marked as code with one line for each paragraph."""
+    if any(map(_ON_ITS_OWN.match, lines)):
+        return lines
+    if not any(_RUN_TOGETHER.search(_tidy(line)) for line in lines if not line.startswith("{")):
+        return lines
+    return _split(lines)
+
+
+def join_wrapped(lines: list[str]) -> list[str]:
+    """A terminal breaks a line at its last column, and a mail program at the space before."""
+    widths = Counter(width for line in lines if (width := _width(line)) >= NARROWEST_WRAP)
+    if not widths:
+        return lines
+    ((last_column, _),) = widths.most_common(1)
+    at_the_column = _joined(lines, "", lambda line, _: _width(line) == last_column)
+    at_spaces = _joined(lines, " ", _may_have_wrapped)
+    best = max(lines, at_the_column, at_spaces, key=_long_lines)
+    return lines if best is lines else _split(best)
+
+
+def _may_have_wrapped(line: str, following: str) -> bool:
+    words = following.split(None, 1)
+    return bool(words) and _width(line) + 1 + len(words[0]) > NARROWEST_WRAP
+
+
+def _joined(lines: list[str], glue: str, goes_on: Callable[[str, str], bool]) -> list[str]:
+    pairs = zip(lines, [*lines[1:], ""], strict=True)
+    return "".join(line + (glue if goes_on(line, after) else "\n") for line, after in pairs).split(
+        "\n"
+    )
+
+
+def _long_lines(lines: list[str]) -> int:
+    return sum(len(_LONG_LINE.findall(_tidy(line))) for line in lines)
+
+
+def _split(lines: list[str]) -> list[str]:
+    def broken(part: re.Match[str]) -> str:
+        return "\n" + "\t" * bool(part["indented"]) + part[0] + "\n" * bool(part["whole"])
+
+    pieces = (piece for line in lines for piece in _PARTS.sub(broken, _tidy(line)).split("\n"))
+    return [piece.strip(" ") for piece in pieces if piece.strip()]
+
+
+def _tidy(line: str) -> str:
+    return " ".join(line.split())
+
+
+def _width(line: str) -> int:
+    return len(line.expandtabs())
