@@ -9,16 +9,21 @@ import re
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from queue import SimpleQueue
 
 from tests.support.collisions import Collider, add_overdue_deferred_task
+from tests.support.postgresql_collisions import PostgreSQLCollider
 from tests.support.processes import Process, request, run, wait_for
 from tests.support.programs import system_program
 from tests.support.servers import HOST, READER_PASSWORD, free_port, start_server
 
 WATCHDOG = (sys.executable, "-m", "ti_watchdog")
 POLL_SECONDS = 5
-SERVER_OPTIONS = ("--innodb-print-all-deadlocks=ON", "--log-error-verbosity=3")
+INNODB_OPTIONS = ("--innodb-print-all-deadlocks=ON", "--log-error-verbosity=3")
+POSTGRESQL_OPTIONS = ("--logging_collector=on", "--log_rotation_size=32kB")
+OVERLAPPING = 30
 # Its default interval, and one that is 30 times as eager.
 PT_INTERVALS = (30, 1)
 
@@ -70,13 +75,95 @@ class PtDeadlockLogger:
         return count, count, "-", "-"
 
 
-def storm(database, count, rate, is_random):
-    gaps, due = random.Random(0), time.monotonic()
+def storm(collide, options):
+    """Returns the seconds that it took. `collide` gets each deadlock's number when it is due."""
+    gaps, started = random.Random(0), time.monotonic()
+    due = started
+    for number in range(options.count):
+        time.sleep(max(due - time.monotonic(), 0))
+        collide(number)
+        due += gaps.expovariate(options.rate) if options.random else 1 / options.rate
+    return time.monotonic() - started
+
+
+def on_innodb(stack, directory, flavor, options):
+    server = stack.enter_context(start_server(flavor, INNODB_OPTIONS))
+    database = server.create_database()
+    add_overdue_deferred_task(database)
+    server.administer(
+        f"CREATE USER minimal IDENTIFIED BY '{READER_PASSWORD}'",
+        f"GRANT SELECT ON {database.name}.* TO minimal",
+        "GRANT PROCESS ON *.* TO minimal",
+    )
+    minimal_url = server.url("minimal", READER_PASSWORD, database.name)
+    watchers = {
+        f"pt-deadlock-logger, every {interval} s": PtDeadlockLogger(
+            stack, directory / f"pt-{interval}", database, interval
+        )
+        for interval in PT_INTERVALS
+    }
+    for name, url, settings in (
+        ("status text only", minimal_url, {}),
+        ("performance_schema.error_log", database.reader_url, {}),
+        ("error log file", minimal_url, {"error_log": str(server.error_log)}),
+    ):
+        watchers[f"ti-watchdog, {name}"] = watchdog = Watchdog(
+            stack, directory / name, url, **settings
+        )
     with Collider(database) as collider:
-        for _ in range(count):
-            time.sleep(max(due - time.monotonic(), 0))
-            collider.upstream_deadlock()
-            due += gaps.expovariate(rate) if is_random else 1 / rate
+        seconds = storm(lambda _: collider.upstream_deadlock(), options)
+    time.sleep(max(*PT_INTERVALS, 3 * POLL_SECONDS) + 1)
+    report(flavor, watchdog.metric("innodb_deadlocks_total"), seconds, watchers)
+
+
+def on_postgresql(stack, directory, flavor, options):
+    """With the default deadlock_timeout. Each deadlock lasts that long, so many overlap."""
+    server = stack.enter_context(start_server(flavor, POSTGRESQL_OPTIONS))
+    database = server.create_database()
+    server.administer(
+        f"CREATE ROLE observer LOGIN PASSWORD '{READER_PASSWORD}' "
+        f"IN ROLE {database.reader}, pg_read_all_stats"
+    )
+    log = server.data / "log"
+    watchers = {
+        f"ti-watchdog, {name}": Watchdog(stack, directory / name, url, **settings)
+        for name, url, settings in (
+            ("no log and no grant", database.reader_url, {}),
+            ("pg_stat_activity", server.url("observer", READER_PASSWORD, database.name), {}),
+            ("log file", database.reader_url, {"error_log": str(log)}),
+        )
+    }
+    delays, futures, runs = random.Random(1), [], SimpleQueue()
+    for number in range(OVERLAPPING):
+        runs.put(number)
+
+    def deadlock(after):
+        collider.deadlock(run := runs.get(), after=after)
+        runs.put(run)
+
+    def collide(_):
+        # The later the cycle closes, the less is left of the first waiter's second.
+        futures.append(threads.submit(deadlock, delays.random() if options.random else 0))
+
+    with (
+        PostgreSQLCollider(database, OVERLAPPING, patience=None) as collider,
+        ThreadPoolExecutor(OVERLAPPING) as threads,
+    ):
+        time.sleep(POLL_SECONDS)  # A daemon looks between polls from its second on.
+        seconds = storm(collide, options)
+        for future in futures:
+            future.result()
+    time.sleep(3 * POLL_SECONDS + 1)
+    counted = watchers["ti-watchdog, log file"].metric("postgresql_deadlocks_total")
+    report(f"{flavor}, {len(list(log.iterdir()))} log files", counted, seconds, watchers)
+
+
+def report(server, counted, seconds, watchers):
+    print(f"\n{server}: the server counted {counted} in {seconds:.1f} s.")
+    print("| Watcher | Captured | With statements | Counted as missed | Log lines |")
+    print("|---|---:|---:|---:|---:|")
+    for name, watcher in watchers.items():
+        print(f"| {' | '.join(map(str, (name, *watcher.result())))} |")
 
 
 def main():
@@ -84,43 +171,13 @@ def main():
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--rate", type=float, default=10, help="deadlocks a second")
     parser.add_argument("--random", action="store_true", help="at random times, not evenly")
-    parser.add_argument("--server", default="mysql-8.0")
+    parser.add_argument("--server", nargs="+", default=["mysql-8.0", "postgresql"])
     options = parser.parse_args()
-
-    with contextlib.ExitStack() as stack:
-        directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        server = stack.enter_context(start_server(options.server, SERVER_OPTIONS))
-        database = server.create_database()
-        add_overdue_deferred_task(database)
-        server.administer(
-            f"CREATE USER minimal IDENTIFIED BY '{READER_PASSWORD}'",
-            f"GRANT SELECT ON {database.name}.* TO minimal",
-            "GRANT PROCESS ON *.* TO minimal",
-        )
-        minimal_url = server.url("minimal", READER_PASSWORD, database.name)
-        watchers = {
-            f"pt-deadlock-logger, every {interval} s": PtDeadlockLogger(
-                stack, directory / f"pt-{interval}", database, interval
-            )
-            for interval in PT_INTERVALS
-        }
-        for name, url, settings in (
-            ("status text only", minimal_url, {}),
-            ("performance_schema.error_log", database.reader_url, {}),
-            ("error log file", minimal_url, {"error_log": str(server.error_log)}),
-        ):
-            watchdog = Watchdog(stack, directory / name, url, **settings)
-            watchers[f"ti-watchdog, {name}"] = watchdog
-
-        started = time.monotonic()
-        storm(database, options.count, options.rate, options.random)
-        seconds = time.monotonic() - started
-        time.sleep(max(*PT_INTERVALS, 3 * POLL_SECONDS) + 1)
-        print(f"The server counted {watchdog.metric('innodb_deadlocks_total')} in {seconds:.1f} s.")
-        print("| Watcher | Captured | With statements | Counted as missed | Log lines |")
-        print("|---|---:|---:|---:|---:|")
-        for name, watcher in watchers.items():
-            print(f"| {' | '.join(map(str, (name, *watcher.result())))} |")
+    for flavor in options.server:
+        with contextlib.ExitStack() as stack:
+            directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            measure = on_postgresql if flavor == "postgresql" else on_innodb
+            measure(stack, directory, flavor, options)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 .PHONY: bench-deadlocks bench-incidents
 
-bench-deadlocks: $(ENV) ## Capture a deadlock storm beside pt-deadlock-logger (percona-toolkit)
+bench-deadlocks: $(ENV) ## Capture a deadlock storm on MySQL (needs percona-toolkit) and PostgreSQL
 	$(PYTHON) -m benchmarks.deadlock_storm $(ARGS)
 
 bench-incidents: $(ENV) ## Time the pages, the API and exports with 50,000 stored incidents

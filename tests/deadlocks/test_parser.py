@@ -1,83 +1,28 @@
-"""Saved and pasted texts, through `ti-watchdog deadlocks` and the function behind it."""
+"""InnoDB's reports, and damaged ones of any server, through `ti-watchdog deadlocks`."""
 
 import json
-import lzma
 import re
-import textwrap
 from importlib.resources import files
 
 import jsonschema
 import pytest
-from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.deadlocks.saved import STATUS, TEXTS
+from tests.deadlocks.saved import (
+    POSTGRESQL,
+    STATUS,
+    TEXTS,
+    TRACEBACKS,
+    assert_no_secret,
+    explained,
+    run,
+)
 from tests.support.collisions import SECRET
-from ti_watchdog.cli import main
 from ti_watchdog.deadlocks.offline import explain_text
-from ti_watchdog.deadlocks.pasted.decoding import MAX_INPUT_BYTES
 
+EVERY_TEXT = (*TEXTS.values(), *POSTGRESQL.values(), *TRACEBACKS.values())
 UPSTREAM = "trigger_cleanup_vs_timeout_sweep"
-
-
-def run(data, *arguments):
-    return CliRunner().invoke(main, ["deadlocks", "-", *arguments], input=data)
-
-
-def explained(data):
-    result = run(data, "--format", "json")
-    assert result.exit_code == 0, result.output
-    assert_no_secret(result.output)
-    return json.loads(result.stdout)
-
-
-def assert_no_secret(output):
-    assert SECRET[:6] not in output
-    assert SECRET.encode().hex()[:12] not in output
-
-
-def each_line(prefix):
-    return lambda text: "".join(f"{prefix}{line}\n" for line in text.splitlines())
-
-
-def escaped(text):
-    return text.replace("\\", "\\\\").replace("\n", "\\n")
-
-
-PASTES = {
-    "crlf": lambda text: text.replace("\n", "\r\n"),
-    "bom": lambda text: "\ufeff" + text,
-    "utf-16": lambda text: text.encode("utf-16"),
-    "indented": lambda text: textwrap.indent(text, "    "),
-    "double spaced": lambda text: text.replace("\n", "\n\n"),
-    "no-break spaces": lambda text: text.replace(" ", "\xa0"),
-    "backslash G": lambda text: (
-        f"{'*' * 27} 1. row {'*' * 27}\n  Type: InnoDB\n  Name: \nStatus: \n{text}\n1 row in set"
-    ),
-    "batch mode": lambda text: f"Type\tName\tStatus\nInnoDB\t\t{escaped(text)}\n",
-    "python repr": lambda text: repr([("InnoDB", "", text)]),
-    "json": lambda text: json.dumps({"Type": "InnoDB", "Status": text}),
-    "indented json": lambda text: json.dumps([{"Type": "InnoDB", "Status": text}], indent=2),
-    "docker's json log": lambda text: "".join(
-        json.dumps({"log": f"{line}\n", "stream": "stderr"}) + "\n" for line in text.splitlines()
-    ),
-    "markdown": lambda text: f"We see this twice a day:\n\n```\n{text}\n```\n",
-    "quoted": each_line("> "),
-    "syslog": each_line("Mar  2 09:15:07 db-1 mysqld[812]: "),
-    "compose": each_line("\x1b[36mmysql-1  |\x1b[0m "),
-    "kubectl": each_line("2026-01-05T10:00:00.123456789Z "),
-}
-
-
-@pytest.mark.parametrize("paste", PASTES)
-def test_a_paste_reads_as_the_original(paste):
-    for name, text in TEXTS.items():
-        original, pasted = explained(text), explained(PASTES[paste](text))
-        assert original, name
-        assert [each["evidence"] for each in pasted] == [each["evidence"] for each in original], (
-            name
-        )
 
 
 def test_an_old_report_with_a_table_lock_and_multi_line_and_cut_statements():
@@ -141,19 +86,13 @@ def test_half_a_report_gives_what_it_has():
     (only,) = incident["evidence"]["transactions"]
     assert (only["operation"], only["waits_for"]) == ("clean_unused", None)
     assert (incident["evidence"]["parsed"], incident["evidence"]["victim"]) == ("partial", None)
+    assert "only one side" in run(STATUS.partition("*** (1) WAITING")[0]).stdout
 
 
 def test_a_report_in_an_unknown_form_is_kept_redacted_and_marked():
     (incident,) = explained(f"LATEST DETECTED DEADLOCK\nwaiting on task_instance for {SECRET} 42\n")
     assert (incident["group"], incident["evidence"]["parsed"]) == ("unparsed", "failed")
     assert incident["evidence"]["unparsed_lines"] == ["waiting ? task_instance for ?"]
-
-
-def test_a_status_text_without_a_deadlock_gives_none_and_says_so():
-    quiet = re.sub(r"LATEST DETECTED DEADLOCK.*TRANSACTION \(\d\)\n", "", STATUS, flags=re.DOTALL)
-    result = run(quiet, "--format", "json")
-    assert (result.exit_code, result.stdout) == (0, "[]\n")
-    assert "no deadlock report" in result.stderr
 
 
 def test_the_text_form_says_who_lost_and_what_to_do():
@@ -165,21 +104,8 @@ def test_the_text_form_says_who_lost_and_what_to_do():
     assert "trigger_timeout_check_interval" in output
 
 
-@pytest.mark.parametrize(
-    ("make", "cause"),
-    [
-        (lambda: b"x" * (MAX_INPUT_BYTES + 1), "larger than 32 MiB"),
-        (lambda: lzma.compress(STATUS.encode()), "compressed with xz"),
-    ],
-)
-def test_input_that_cannot_be_read_is_refused(make, cause):
-    result = run(make())
-    assert (result.exit_code, result.stdout) == (2, "")
-    assert cause in result.stderr
-
-
 def test_a_text_cut_at_any_line_or_inside_a_statement_shows_no_secret():
-    for text in TEXTS.values():
+    for text in EVERY_TEXT:
         ends = [line.end() for line in re.finditer(r"^(?! ?\d+:).+\n", text, re.MULTILINE)]
         inside = range(text.index(SECRET) - 5, text.index(SECRET) + 25)
         for cut in (*ends, *inside):
@@ -187,8 +113,12 @@ def test_a_text_cut_at_any_line_or_inside_a_statement_shows_no_secret():
                 assert_no_secret(json.dumps([each.to_json() for each in explain_text(part)]))
 
 
-LINES = sorted({line for text in TEXTS.values() for line in text.splitlines()})
-KEY_LINES = [line for line in LINES if re.search(r"\*\*\*|TRANSACTION|LOCKS|thread id|SET ", line)]
+LINES = sorted({line for text in EVERY_TEXT for line in text.splitlines()})
+KEY_LINES = [
+    line
+    for line in LINES
+    if re.search(r"\*\*\*|TRANSACTION|LOCKS|thread id|SET |Process |eadlock", line)
+]
 
 
 @st.composite
@@ -216,5 +146,6 @@ def test_any_bytes_inside_a_report_are_survived(noise):
 def test_every_kind_of_report_fits_the_published_schema():
     schema = json.loads((files("ti_watchdog") / "incident.schema.json").read_text())
     odd = ("LATEST DETECTED DEADLOCK\nnew", "*** (1) TRANSACTION:", "TRANSACTION 5, ACTIVE 1 sec")
-    for text in (*TEXTS.values(), *odd):
+    odd += ("ERROR:  deadlock detected", "(1213, 'Deadlock found when trying to get lock')")
+    for text in (*EVERY_TEXT, *odd):
         jsonschema.validate(explained(text)[0], schema)

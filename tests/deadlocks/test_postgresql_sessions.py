@@ -1,6 +1,7 @@
 """PostgreSQL with no access to its log: cycles that still stand, and lock waits."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -13,8 +14,7 @@ from tests.support.postgresql_collisions import (
     UPDATE_RUN,
     PostgreSQLCollider,
 )
-from tests.support.processes import request, wait_for
-from tests.support.scene import serving
+from tests.support.processes import wait_for
 from tests.support.servers import execute
 from ti_watchdog.deadlocks.sources import postgresql_reports
 from ti_watchdog.doctor.diagnosis import diagnose
@@ -84,19 +84,20 @@ def test_what_is_not_caught_is_counted_even_if_the_server_counts_late(collide, w
     assert (watcher.total("deadlock_reports_total"), watcher.total(UNCAPTURED)) == (1, 1)
 
 
-def test_the_daemon_catches_a_cycle_between_two_polls(collide, tmp_path):
+def test_a_poll_goes_on_looking_and_catches_a_cycle_in_the_servers_own_second(collide, watch):
     db, collider = collide(patience=None)
-    with serving(db.reader_url, tmp_path, deadlocks={}, poll={"interval": "1m"}) as daemon:
-
-        def metrics():
-            return request(f"{daemon.url}/metrics")[1]
-
-        def is_caught():
-            collider.deadlock()
-            return f'signature="{SIGNATURE}"' in metrics()
-
-        wait_for(lambda: 'deadlock_source_up{source="activity"} 1' in metrics(), "the first look")
-        wait_for(is_caught, "a deadlock to be caught", 30)
+    watcher = watch(db, storm_interval="50ms")
+    assert watcher.readings["deadlock_source_up"] == {("error_log_file",): 0, ("activity",): 1}
+    watcher.on_change = watcher.runners["deadlocks"].stop
+    with ThreadPoolExecutor(1) as threads:
+        for _ in range(5):  # On a busy machine, every look at one cycle can come late.
+            # It closes only after the poll's own look.
+            collision = threads.submit(collider.deadlock, after=0.3)
+            watcher.poll()
+            collision.result()
+            if watcher.incidents():
+                break
+    assert [incident.group for incident in watcher.incidents()] == [SIGNATURE]
 
 
 def test_a_queue_that_the_server_can_untangle_is_no_deadlock(collide, watch):

@@ -1,5 +1,7 @@
 """Who issues a statement, and what of it may be shown."""
 
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -20,6 +22,10 @@ QUEUEING = (
 )
 NO_TASK = "NOT EXISTS (SELECT 1 FROM task_instance WHERE task_instance.trigger_id = `trigger`.id)"
 SELECT_TI = "SELECT task_instance.id FROM task_instance"
+OLD_FIELDS = (
+    "DELETE FROM rendered_task_instance_fields WHERE dag_id = %s AND run_id NOT IN "
+    "(SELECT run_id FROM dag_run"
+)
 
 ISSUERS = {
     "triggerer: clean_unused": [
@@ -29,6 +35,7 @@ ISSUERS = {
         "/* pooled */ update `airflow`.`task_instance` set `trigger_id` = null\n"
         "where `state` <> 'deferred' and `trigger_id` is not null",
         "DELETE FROM `trigger` WHERE `trigger`.id IN (4, 5)",
+        f"DELETE FROM `trigger` WHERE id IN (SELECT id FROM `trigger` WHERE {NO_TASK})",
         f"DELETE FROM `trigger` WHERE `trigger`.id IN (4, 5) AND {NO_TASK}",
         f"SELECT `trigger`.id FROM `trigger` WHERE {NO_TASK} FOR UPDATE OF `trigger` SKIP LOCKED",
     ],
@@ -55,6 +62,13 @@ ISSUERS = {
     "api-server: ti_update_state": [
         f"{TI} end_date='x', duration=1.5, state='success' {BY_ID}",
         f"{SELECT_TI} {BY_ID} FOR UPDATE",
+    ],
+    "worker: refresh_from_db": [f"{SELECT_TI} {BY_KEY} LIMIT 1 FOR UPDATE"],
+    "worker: delete_old_records": [f"{OLD_FIELDS} ORDER BY execution_date DESC LIMIT %s)"],
+    "api-server: delete_old_records": [f"{OLD_FIELDS} ORDER BY run_after DESC LIMIT %s)"],
+    "scheduler: _change_state_for_tis_without_dagrun": [
+        f"UPDATE task_instance, dag_run SET task_instance.state=NULL {BY_KEY} "
+        "AND dag_run.state != 'running'"
     ],
     "api-server: ti_heartbeat": [f"{TI} last_heartbeat_at='x', updated_at='x' {BY_ID}"],
     "api-server: ti_skip_downstream": [
@@ -84,7 +98,8 @@ ISSUERS = {
     ],
     "scheduler: update_state": ["UPDATE dag_run SET last_scheduling_decision='x' WHERE id = 1"],
     "dag-processor: update_dag_parsing_results_in_db": [
-        "SELECT dag.dag_id FROM dag WHERE dag.dag_id IN ('etl') FOR UPDATE"
+        "SELECT dag.dag_id FROM dag WHERE dag.dag_id IN ('etl') FOR UPDATE",
+        "INSERT INTO dag (dag_id, is_paused, next_dag",
     ],
     "dag-processor: write_dag": ["INSERT INTO serialized_dag (id, data) VALUES ('a', '{}')"],
     "unknown: unknown": [
@@ -148,3 +163,85 @@ def test_no_value_shows_however_it_is_quoted_and_wherever_it_is_cut(parts, escap
     sql = f"{TI} next_kwargs='{value}', next_method='{value}' {BY_KEY}"
     for text in (sql, sql[:cut]):
         assert "HID" not in (read_statement(text).masked or "")
+
+
+@pytest.mark.parametrize(
+    ("function", "columns", "condition"),
+    [
+        ("clean_unused", "updated_at trigger_id", "state != $9 AND trigger_id IS NOT NULL"),
+        (
+            "check_trigger_timeouts",
+            "state scheduled_dttm trigger_id next_method next_kwargs",
+            "state = $8 AND trigger_timeout < $9",
+        ),
+        ("defer_task", "state trigger_id trigger_timeout next_method next_kwargs", "id = $9"),
+        ("submit_failure", "state scheduled_dttm trigger_id next_method next_kwargs", "id = $9"),
+        ("submit_event", "state scheduled_dttm trigger_id next_kwargs", "id = $9"),
+        ("submit_event", "state trigger_id next_kwargs", "dag_id = $9"),
+        ("_executable_task_instances_to_queued", "state queued_dttm queued_by_job_id", "id = $9"),
+        ("_reschedule_stuck_task", "state queued_dttm queued_by_job_id scheduled_dttm", "id = $9"),
+        ("schedule_tis", "state try_number scheduled_dttm", "id IN ($9)"),
+        ("schedule_tis", "state", "dag_id = $7 AND run_id = $8 AND task_id IN ($9)"),
+        ("ti_run", "state hostname unixname pid", "id = $9"),
+        ("ti_update_state", "end_date duration state next_method next_kwargs", "id = $9"),
+        # In Airflow 2 a deferral and a trigger's failure write the same columns.
+        ("unknown", "state trigger_id next_method next_kwargs", "dag_id = $9"),
+        ("unknown", "state", "id = $9"),
+    ],
+)
+def test_a_statement_with_no_values_is_named_by_its_columns(function, columns, condition):
+    sql = f"{TI} {', '.join(f'{name}=$1::VARCHAR' for name in columns.split())} WHERE {condition}"
+    assert read_statement(sql, engine="postgresql").operation.function == function
+    for_mysql = re.sub(r"\$\d(::VARCHAR)?", "%s", sql)
+    assert read_statement(for_mysql).operation.function == function
+
+
+@pytest.mark.parametrize(
+    ("sql", "masked"),
+    [
+        ('UPDATE "trigger" SET "kwargs" = \'x\'', 'UPDATE "trigger" SET "kwargs" = ?'),
+        (f"{TI} a=E'it\\'s', b='c:\\dir', c=U&'\\0061'", f"{TI} a=?, b=?, c=?"),
+        (f"{TI} a=$$it's$$, b=$é$ $$ $x$ $é$, c=$12", f"{TI} a=?, b=?, c=$12"),
+        (f"{TI} a='{{}}'::jsonb #> ARRAY['k'] --it's", f"{TI} a=?::jsonb #> ARRAY[?] /* ? */"),
+        (f"{TI} a=$body$ cut off", f"{TI} a=…"),
+        (f"{TI} a='x\\' OR b='y'", f"{TI} a=…"),
+        (f"{TI} a=1 /* outer /* inner */ still */", f"{TI} a=? …"),
+        (f"{TI} state=E'running', dag_id=$$etl$$", f"{TI} state=?, dag_id=?"),
+    ],
+)
+def test_postgresql_has_names_in_double_quotes_and_more_kinds_of_literal(sql, masked):
+    assert read_statement(sql, engine="postgresql").masked == masked
+
+
+@settings(max_examples=500, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(st.sampled_from(["'", '"', "\\", "$$", "$a$", " ", "\n", "--", "E", "=", "HIDDEN"])),
+    st.sampled_from(
+        [
+            lambda text: "'" + text.replace("'", "''") + "'",
+            lambda text: "E'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'",
+            lambda text: "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'",
+            lambda text: f"$tag${text}$tag$",
+        ]
+    ),
+    st.integers(0, 200),
+)
+def test_no_value_shows_on_postgresql_however_it_is_quoted_or_cut(parts, quote, cut):
+    value = quote("".join(parts) + "HIDDEN")
+    sql = f"{TI} next_kwargs={value}, next_method={value} {BY_KEY}"
+    for text in (sql, sql[:cut]):
+        assert "HID" not in (read_statement(text, engine="postgresql").masked or "")
+
+
+@pytest.mark.parametrize(
+    ("condition", "row"),
+    [
+        ("dag_id = 'etl' AND task_id IN ('a') AND map_index = -1", ("etl", "a", -1)),
+        ("dag_id = 'etl' AND task_id IN ('a', 'b') AND map_index IN (2)", ("etl", None, 2)),
+        ("dag_id = 'a' OR dag_id = 'b' OR task_id != 'c' OR task_id NOT IN ('d')", (None,) * 3),
+        ("dag_id = 'my password' AND task_id = $1", (None,) * 3),
+    ],
+)
+def test_a_statement_names_a_task_only_where_it_gives_one_value(condition, row):
+    named = read_statement(f"{TI} pid=1 WHERE {condition}", engine="postgresql").named_row()
+    assert tuple(map(named.get, ("dag_id", "task_id", "map_index"))) == row

@@ -20,11 +20,15 @@ class DeadlockCheck:
         self._poll_seconds = settings.poll.interval.total_seconds()
         self._innodb = InnoDBPoll(database, settings.deadlocks)
         self._postgresql = PostgreSQLPoll(settings.deadlocks)
+        self._has_succeeded = False
 
     def poll(self, store: StoredState) -> Iterator[Findings]:
-        deadline = time.monotonic() + self._poll_seconds - HANDOVER_SECONDS
+        # The check counts as failing until a poll has ended, so then it does not linger.
+        seconds = self._poll_seconds - HANDOVER_SECONDS if self._has_succeeded else 0
+        deadline, self._has_succeeded = time.monotonic() + seconds, False
         with self._database.reading(airflow_schema=False) as source:
             if source.dialect == "sqlite":
                 raise UnsupportedError(NO_DEADLOCKS_IN_SQLITE)
             server = self._postgresql if source.dialect == "postgresql" else self._innodb
             yield from server.poll(store, source, deadline)
+        self._has_succeeded = True

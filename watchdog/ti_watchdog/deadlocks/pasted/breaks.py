@@ -20,6 +20,7 @@ _LONG_LINE = re.compile(
     rf"RECORD LOCKS space id \d+ page no \d+ n bits \d+ index .{{1,200}}? of table .{{1,300}}? "
     rf"trx id [\w ]+? lock[_ ]mode \w|{WAIT.pattern}"
     r"|1213.{1,20}Deadlock found when trying to get lock; try restarting transaction"
+    r"|LONG SEARCH IN THE LOCK TABLE WAITS-FOR GRAPH, WE WILL ROLL BACK FOLLOWING"
 )
 _LOGGED = LOG_PREFIX.pattern.replace("?P<time>", "?:")
 _WHOLE_LINE = (
@@ -40,9 +41,9 @@ _LINE_START = (
     r"|\[SQL: |\[parameters: |\(Background on this|The above exception was"
     r"""|\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{3} \w+,"""
 )
-_PARTS = re.compile(
-    rf"(?P<whole>{_WHOLE_LINE})|{_LINE_START}|(?P<indented>Process \d+(?: waits for |: ))"
-)
+_PARTS = re.compile(rf"(?P<whole>{_WHOLE_LINE})|{_LINE_START}|Process \d+(?: waits for |: )")
+# Between two entries of PostgreSQL's jsonlog.
+NEXT_ENTRY = re.compile(r'(?<=\}) *(?=\{"timestamp":)')
 
 
 def split_run_together(lines: list[str]) -> list[str]:
@@ -83,11 +84,13 @@ def _long_lines(lines: list[str]) -> int:
 
 
 def _split(lines: list[str]) -> list[str]:
-    def broken(part: re.Match[str]) -> str:
-        return "\n" + "\t" * bool(part["indented"]) + part[0] + "\n" * bool(part["whole"])
+    def broken(line: str) -> str:
+        if line.startswith("{"):
+            return NEXT_ENTRY.sub("\n", line)
+        return _PARTS.sub(lambda part: "\n" + part[0] + "\n" * bool(part["whole"]), line)
 
-    pieces = (piece for line in lines for piece in _PARTS.sub(broken, _tidy(line)).split("\n"))
-    return [piece.strip(" ") for piece in pieces if piece.strip()]
+    pieces = (piece.strip() for line in lines for piece in broken(_tidy(line)).split("\n"))
+    return list(filter(None, pieces))
 
 
 def _tidy(line: str) -> str:

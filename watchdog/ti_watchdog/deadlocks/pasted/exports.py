@@ -17,15 +17,20 @@ _JSON_LINE = re.compile(r'[^{}\'"]{0,200}(\{".*\}),?\s*|(\[\s*[\[{"].*\])\s*')
 _JSON_START = re.compile(r'\s*(?:\[\s*)*[\[{]\s*(?:"|$)')
 
 
-def messages_in(lines: list[str], warn: Warn) -> Iterator[str]:
-    """A line that is neither stays as it is, and so does a deadlock in PostgreSQL's jsonlog."""
+def messages_in_csv(lines: list[str], warn: Warn) -> list[str]:
+    """The lines themselves, unless the first is a header that names a column of messages."""
+    if (column := _message_column(lines[0])) is None:
+        return lines
     try:
-        if (column := _message_column(lines[0])) is not None:
-            rows = list(csv.reader(f"{line}\n" for line in lines[1:]))
-            yield from (row[column] for row in rows if len(row) > column)
-            return
+        rows = list(csv.reader(f"{line}\n" for line in lines[1:]))
     except csv.Error as error:
-        warn(f"the CSV cannot be read as such: {error}.")
+        warn(f"the CSV is read as plain text: {error}.")
+        return lines
+    return [row[column] for row in rows if len(row) > column]
+
+
+def messages_in_json(lines: list[str], warn: Warn) -> Iterator[str]:
+    """A line that is no JSON stays as it is, and so does a deadlock in PostgreSQL's jsonlog."""
     if (document := _parse("\n".join(lines))) is not None:
         yield from _messages(document)
         return

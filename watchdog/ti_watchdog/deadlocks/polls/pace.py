@@ -12,9 +12,9 @@ HANDOVER_SECONDS = 0.05
 
 
 def rest(interval: float, busy: float, deadline: float) -> Generator[Findings, None, bool]:
-    """Wait for the next look. Returns False at once if that would come after the deadline."""
+    """Wait for the next look. Returns False at once if that would end after the deadline."""
     seconds = max(interval, busy * REST_PER_BUSY_SECOND)
-    if time.monotonic() + seconds > deadline:
+    if time.monotonic() + seconds + busy > deadline:
         return False
     # A long rest is taken in parts, so that the daemon can stop meanwhile.
     for _ in range(int(seconds)):

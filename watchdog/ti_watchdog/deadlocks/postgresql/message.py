@@ -15,7 +15,7 @@ WAIT = re.compile(
 # Prozess 11 wartet auf ShareLock-Sperre auf Transaktion 754; blockiert von Prozess 22.
 TRANSLATED_WAIT = re.compile(
     rf"(?=.{{0,300}}?(?P<mode>{_MODE}))\D{{0,30}}(?P<pid>\d{{1,10}})"
-    r"(?P<target>\D[^:]{1,300}?\D)(?P<blocker>\d{1,10})\D{0,40}$"
+    r"(?P<target>\D.{1,300}?\D)(?P<blocker>\d{1,10})\D{0,40}$"
 )
 # Process 11: UPDATE task_instance SET ...
 _STATEMENT_START = re.compile(r"\s*[^\W\d]{2,20}\s?(?P<pid>\d{1,10})\s?[:\uff1a] ?")

@@ -58,7 +58,7 @@ def origin_of(**fields: object) -> Origin:
 def read_prefix(prefix: str, setting: str | None) -> Origin:
     """Only the server's own `setting` can say for sure which word is the database."""
     for candidate in _COMMON_PREFIXES if setting is None else (setting,):
-        if match := _pattern(candidate).fullmatch(prefix):
+        if match := _pattern(candidate.lstrip()).fullmatch(prefix.lstrip()):
             origin = origin_of(**match.groupdict())
             if epoch := match.groupdict().get("epoch"):
                 return origin._replace(time=datetime.fromtimestamp(float(epoch), UTC))

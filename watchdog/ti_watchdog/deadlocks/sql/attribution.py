@@ -223,6 +223,7 @@ RULES = (
     Rule(DAG_SYNC, "update", "dag", {"last_parsed_time": ""}),
     Rule(DAG_SYNC, "insert", "dag asset_trigger asset_watcher"),
     Rule(DAG_WRITE, "insert update", "serialized_dag dag_version"),
+    Rule(TASK_START, "update", _TI, {"job_id": "", "pid": ""}, True),
     Rule(FIELDS_CLEANUP, "delete", "rendered_task_instance_fields", tail="not select"),
     Rule(STATE_RESET, "update", _TI, {"state": ""}, True, head="dag_run", tail="dag_run state"),
     # A traceback has no values, and nor does a statement from psycopg 3 or asyncpg.
