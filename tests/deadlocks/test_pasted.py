@@ -209,10 +209,11 @@ def test_input_that_cannot_be_read_is_refused(make, cause):
         (STDERR.partition("ERROR")[0], "the line that log_lock_waits adds"),
         ("(1205, 'Lock wait timeout exceeded; try restarting transaction')", "a long wait"),
         ("ERROR - Task deadlock (no runnable tasks); marking run failed", "ti-watchdog audit"),
+        (POSTGRESQL["16-csvlog"].replace(",", ";"), "a spreadsheet"),
         ("We had a deadlock.", "in another form. Expected"),
         ("hello", "Expected the output of SHOW ENGINE"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_text_without_a_report_gives_none_and_says_what_it_is(text, cause):
     result = run(text, "--format", "json")

@@ -79,6 +79,12 @@ def test_a_report_that_is_cut_off_says_what_it_lacks(end, cause):
     assert cause in evidence["gaps"][0]
 
 
+def test_the_detail_alone_is_read_if_it_has_the_whole_cycle():
+    detail = STDERR[STDERR.index("Process 1629 waits") : STDERR.index(f"{PREFIX}HINT")]
+    assert explained(detail)[0]["id"] == explained(STDERR)[0]["id"]
+    assert explained(detail.partition("\n")[2]) == []
+
+
 def test_a_statement_that_the_server_cut_is_marked_and_the_setting_is_advised():
     start = STDERR.index("Process 1630: ") + len("Process 1630: ")
     long_read = ("SELECT " + "task_instance.task_id, " * 50)[:1023]

@@ -27,6 +27,10 @@ _INSTEAD = {
         "It is InnoDB's status text without the part LATEST DETECTED DEADLOCK: the server has had "
         "no deadlock since it started, or that part was not copied."
     ),
+    r"Process \d+ waits for \w+Lock": (
+        "It has a part of PostgreSQL's report, or one whose columns a spreadsheet has changed. "
+        "Pass the log as the server wrote it."
+    ),
     r"detected deadlock while waiting": (
         "It has the line that log_lock_waits adds. The report itself is the next message of that "
         "process, `ERROR:  deadlock detected`."

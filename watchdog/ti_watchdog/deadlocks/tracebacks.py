@@ -16,7 +16,8 @@ from ti_watchdog.deadlocks.report import MAX_STATEMENT, Report, Transaction
 # MySQLdb.OperationalError: (1213, 'Deadlock found when trying to get lock; try restarting ...')
 # sqlalchemy.exc.OperationalError: (psycopg2.errors.DeadlockDetected) deadlock detected
 _ERROR = re.compile(
-    r"(?P<innodb>\b1213\b.{0,20}Deadlock found)|DeadlockDetected(?:Error)?\W{1,4}(?:deadlock detected|$)"
+    r"(?P<innodb>\b1213\b.{0,20}Deadlock found)"
+    r"|DeadlockDetected(?:Error)?\W{1,4}(?:deadlock detected|$)"
     r"|(?:OperationalError|TransactionRollbackError)\W{1,3}deadlock detected"
 )
 # Python prints the driver's error, and then SQLAlchemy's for the same deadlock.

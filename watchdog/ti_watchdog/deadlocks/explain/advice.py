@@ -74,10 +74,10 @@ _OTHER = (
 
 # The guard does nothing on PostgreSQL, and InnoDB's reasons do not hold there.
 POSTGRESQL_ADVICE: dict[str, tuple[str, ...]] = {
-    "scheduling_vs_run_update": ("Airflow 2 has this deadlock as apache/airflow#27473.", *_OTHER),
-    "scheduling_vs_task_state": ("Airflow 2 has this deadlock as apache/airflow#23361.", *_OTHER),
+    "scheduling_vs_run_update": ("apache/airflow#27473 reports this pair on Airflow 2.", *_OTHER),
+    "scheduling_vs_task_state": ("apache/airflow#23361 reports this pair on Airflow 2.", *_OTHER),
     "version_update_vs_task_state": (
-        "Airflow 3.2.1 has this deadlock as apache/airflow#66734.",
+        "apache/airflow#66734 reports this pair on Airflow 3.2.1.",
         *_OTHER,
     ),
 }

@@ -130,15 +130,18 @@ class _Stderr:
         self._prefix = prefix
         self._start(None, 0)
 
-    def _start(self, origin: Origin | None, position: int, is_translated: bool = False) -> None:
+    def _start(self, origin: Origin | None, position: int, needs_cycle: bool = False) -> None:
         self.is_reading = origin is not None
-        self._origin, self._position, self._is_translated = origin, position, is_translated
+        self._origin, self._position, self._needs_cycle = origin, position, needs_cycle
         self._fields: dict[str, list[str]] = {}
         self._field: list[str] | None = None
         self._size = 0
         self._is_indented = False
 
     def feed(self, line: str, position: int) -> Iterator[Report]:
+        if not self.is_reading and WAIT.match(line.lstrip(" ")):  # Someone copied no more.
+            self._start(Origin(), position, needs_cycle=True)
+            self._field = self._fields["detail"] = []
         goes_on = line.startswith("\t") or line.lstrip().startswith("Process ")
         found = (each.search(line, 0, _MAX_PREFIX) for each in _LABELLED)
         if (labelled := None if goes_on else next(filter(None, found), None)) is None:
@@ -153,7 +156,7 @@ class _Stderr:
         if is_title or (is_detail and (not self.is_reading or self._fields)):
             yield from self.finish()
             origin = read_prefix(line[: labelled.start()], self._prefix)
-            self._start(origin, position, bool(is_translated))
+            self._start(origin, position, needs_cycle=bool(is_translated))
         elif not is_detail and (label not in (*_KEPT, *_SKIPPED) or label in self._fields):
             yield from self.finish()
         if self.is_reading and not is_title:
@@ -169,8 +172,8 @@ class _Stderr:
             self._origin, self._position, detail, hint, context, statement, is_finished
         )
         report = report_of(message)
-        # In another language only the cycle tells a deadlock from a message about a long wait.
-        is_deadlock = not self._is_translated or is_cycle(report.transactions)
+        # With no label that we know, only the cycle shows that this is a report from its start.
+        is_deadlock = not self._needs_cycle or is_cycle(report.transactions)
         self._start(None, 0)
         if is_deadlock:
             yield report

@@ -71,7 +71,7 @@ class LogSeries:
         for member in members:
             is_new = member.modified > progress.log_series_done_until
             if is_new or member.path.name in known:
-                with contextlib.suppress(FileNotFoundError):
+                with _passing_over(member, members):
                     yield from self._read(member, known, progress, parse)
         _forget_the_old(members, progress)
         yield []
@@ -80,7 +80,7 @@ class LogSeries:
         members = self.members()
         _forget_the_old(members, progress)
         for member in members[-FILES_REMEMBERED:]:
-            with open_log(member.path) as file:
+            with _passing_over(member, members), open_log(member.path) as file:
                 progress.log_series[member.path.name] = [*position_in(file, size_of(file)), 0]
 
     def _read(
@@ -107,6 +107,11 @@ def series_at(path: Path, destinations: frozenset[str]) -> LogSeries | None:
         return LogSeries(path, "*", destinations)
     pattern = path.name if glob.has_magic(path.name) else _DATED.sub("*", path.name)
     return LogSeries(path.parent, pattern, destinations) if glob.has_magic(pattern) else None
+
+
+def _passing_over(member: Member, members: list[Member]) -> contextlib.suppress:
+    """Files from before log_file_mode was changed stay closed to us, and must not stop the rest."""
+    return contextlib.suppress(FileNotFoundError, *[PermissionError] * (member is not members[-1]))
 
 
 def _forget_the_old(members: list[Member], progress: CaptureProgress) -> None:
