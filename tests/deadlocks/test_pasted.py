@@ -145,6 +145,11 @@ def test_an_export_reads_as_the_log(export, split, step):
         assert_reads_alike(text, EXPORTS[export](split(text)[::step]))
 
 
+def test_a_wrapped_report_with_no_lock_in_it_keeps_its_client_and_statement_apart():
+    half = LOG[: LOG.index("\n", LOG.index("UPDATE task_instance"))]
+    assert_reads_alike(half, soft_wrapped(half))
+
+
 def test_syslogs_numbered_lines_and_tabs_are_read():
     lines = enumerate(STDERR.replace("\t", "#011").splitlines(), 1)
     text = "".join(f"Jan  5 10:00:03 db postgres[9]: [7-{n}] {line}\n" for n, line in lines)

@@ -151,6 +151,14 @@ def test_a_traceback_and_the_servers_report_of_it_are_one_incident():
     assert evidence_of(text + STDERR) == evidence_of(STDERR)
 
 
+def test_asyncpgs_error_is_read_as_psycopgs():
+    error = "(asyncpg.Error) <class 'asyncpg.exceptions.DeadlockDetectedError'>:"
+    text = POSTGRESQL_TRACEBACK.replace("(psycopg.errors.DeadlockDetected)", error)
+    assert evidence_of(text.replace("exc.Operational", "exc.DBAPI")) == evidence_of(
+        POSTGRESQL_TRACEBACK
+    )
+
+
 def test_an_old_sqlalchemys_quoted_statement_and_an_error_with_none():
     error = "(1213, 'Deadlock found when trying to get lock; try restarting transaction')"
     old = evidence_of(f"{error} [SQL: u'INSERT INTO dag (a)\\nVALUES (%s)'] [parameters: (1,)]")

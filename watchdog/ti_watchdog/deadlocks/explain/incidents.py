@@ -45,7 +45,7 @@ def explain(
     table = next(filter(None, tables), None)
     task = _locked_task(report.locks) or _named_task(statements)
     may_be_elsewhere = (
-        server_zone is not None
+        source != "text"
         and (report.engine, report.database) == ("postgresql", None)
         and table not in AIRFLOW_TABLES
     )

@@ -10,16 +10,19 @@ from ti_watchdog.deadlocks.postgresql.parser import LABELS
 
 NARROWEST_WRAP = 60
 
-_RUN_TOGETHER = re.compile(
-    r", ACTIVE .{0,400}? thread id \d|blocked by process \d+\.\s*Process \d+ waits"
-    r"|restarting transaction.{0,20}?\[SQL: "
+# Two lines that have run together, and the second on its own. If a text has both, the first is
+# only quoted in a statement.
+_SIGNS = (
+    (r", ACTIVE .{0,400}? thread id \d", r"(?:MySQL|MariaDB) thread id \d"),
+    (r"blocked by process \d+\. ?Process \d+ waits", r"Process \d+ waits"),
+    (r"restarting transaction.{0,20}?\[SQL: ", r"\[SQL: "),
 )
-_ON_ITS_OWN = re.compile(r"\s*(?:(?:MySQL|MariaDB) thread id \d|Process \d+ waits|\[SQL: )")
 # Each is too long for one line of 80 columns.
 _LONG_LINE = re.compile(
     rf"RECORD LOCKS space id \d+ page no \d+ n bits \d+ index .{{1,200}}? of table .{{1,300}}? "
     rf"trx id [\w ]+? lock[_ ]mode \w|{WAIT.pattern}"
     r"|1213.{1,20}Deadlock found when trying to get lock; try restarting transaction"
+    r"|ransactions deadlock detected, dumping detailed information"
     r"|LONG SEARCH IN THE LOCK TABLE WAITS-FOR GRAPH, WE WILL ROLL BACK FOLLOWING"
 )
 _LOGGED = LOG_PREFIX.pattern.replace("?P<time>", "?:")
@@ -48,11 +51,11 @@ NEXT_ENTRY = re.compile(r'(?<=\}) *(?=\{"timestamp":)')
 
 def split_run_together(lines: list[str]) -> list[str]:
     """A web page shows a text that is not marked as code with one line for each paragraph."""
-    if any(map(_ON_ITS_OWN.match, lines)):
-        return lines
-    if not any(_RUN_TOGETHER.search(_tidy(line)) for line in lines if not line.startswith("{")):
-        return lines
-    return _split(lines)
+    text = "\n".join(_tidy(line) for line in lines if not line.startswith("{"))
+    for together, alone in _SIGNS:
+        if re.search(together, text) and not re.search(f"(?m)^{alone}", text):
+            return _split(lines)
+    return lines
 
 
 def join_wrapped(lines: list[str]) -> list[str]:
