@@ -1,19 +1,15 @@
 """Reads a serialized DAG's structure. It also holds task arguments; none gets past here."""
 
-import json
 import math
-import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from sys import intern
 from typing import Any
 
-from pydantic_core import from_json
-
+from ti_watchdog.metadb.serialized_dags import UNREADABLE, decode, operators_of
 from ti_watchdog.vanished.lengths import parse_expand_input, producers, product
 from ti_watchdog.vanished.structure import Period, Structure, Task
 
-LARGEST_DAG_BYTES = 256 * 1024 * 1024
 TASK_FIELDS = (
     *("task_id", "_task_type", "downstream_task_ids", "trigger_rule", "retries", "subdag"),
     *("_is_mapped", "_expand_input_attr", "expand_input", "op_kwargs_expand_input"),
@@ -30,18 +26,16 @@ class DagParser:
         self._tasks: dict[str, Task] = {}
 
     def parse(self, data: object, compressed: bytes | memoryview | None) -> Structure | None:
-        """None if it cannot be read. The error is dropped, because it could quote an argument."""
+        """None if it cannot be read."""
         try:
-            if compressed is not None and data in (None, "null"):
-                data = zlib.decompressobj().decompress(compressed, LARGEST_DAG_BYTES)
-            return self._structure(_decoded(data) if isinstance(data, str | bytes) else data)
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError, zlib.error):
+            return self._structure(decode(data, compressed))
+        except UNREADABLE:
             return None
 
     def _structure(self, document: Any) -> Structure:
         dag = document["dag"]
         defaults = (document.get("client_defaults") or {}).get("tasks") or {}
-        operators = [_with_defaults(each.get("__var", each), defaults) for each in dag["tasks"]]
+        operators = [_with_defaults(each, defaults) for each in operators_of(document)]
         root = dag.get("task_group") or dag.get("_task_group") or {}
         outline = [tuple(map(each.get, TASK_FIELDS)) for each in operators], root
         if outline != self._outline:
@@ -65,14 +59,6 @@ class DagParser:
                 subdag = DagParser()._structure({"dag": dag})
                 yield dag["_dag_id"], subdag
                 yield from subdag.subdags.items()
-
-
-def _decoded(text: str | bytes) -> Any:
-    try:
-        return from_json(text, cache_strings="keys")
-    except ValueError:
-        # Twice as slow, but it takes all that Airflow can write: half a surrogate pair, any depth.
-        return json.loads(text)
 
 
 def _with_defaults(operator: Any, defaults: Any) -> Any:

@@ -1,31 +1,19 @@
-"""Stored DAGs: each version of one in Airflow 3, and only the current one in Airflow 2."""
+"""The structures of stored DAGs, each read once."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from datetime import datetime
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ti_watchdog.metadb.batches import Steps
+from ti_watchdog.metadb.serialized_dags import fetch_stored, list_stored
 from ti_watchdog.metadb.source import Source
-from ti_watchdog.timestamps import as_utc
 from ti_watchdog.vanished.read.limits import TOO_MANY_VERSIONS, UnreadRunError
 from ti_watchdog.vanished.read.structure_cache import StructureCache
 from ti_watchdog.vanished.serialized_dag import DagParser
 from ti_watchdog.vanished.structure import Structure
 
 MOST_TASKS_HELD = 250_000
-
-RECORDS = """
-SELECT {key} || '', dag_id, dag_hash, {created_at}, last_updated FROM serialized_dag
-WHERE {key} IN :keys
-"""
-"""For runs that are new, changed or audited: the hashes of their DAGs or DAG versions."""
-
-DOCUMENT = """
-SELECT {key} || '', dag_id, dag_hash, {created_at}, last_updated, data, data_compressed
-FROM serialized_dag WHERE {key} = :key
-"""
-"""For a hash that is not cached: the serialized DAG. Only its structure is kept."""
 
 LATEST_VERSION = """
 SELECT v.id || '' FROM dag_version v {join} serialized_dag s ON s.dag_version_id = v.id
@@ -61,33 +49,22 @@ class VersionReader:
 
     def read(self, source: Source, keys: Collection[str]) -> Steps[dict[str, Record]]:
         """By key, those that exist."""
-        has_versions = source.schema.has_versions
-        parts = {
-            "key": "dag_version_id" if has_versions else "dag_id",
-            "created_at": "created_at" if has_versions else "NULL",
-        }
-        listed = source.rows(RECORDS.format(**parts), keys=list(keys)) if keys else ()
         found, tasks_held, parser = {}, 0, DagParser()
         # In order of age, so that each can share tasks with the one before.
-        for record in sorted(map(_record, listed), key=attrgetter("dag_id", "updated_at")):
+        for listed in sorted(list_stored(source, keys), key=attrgetter("dag_id", "updated_at")):
             try:
-                structure = self._cache.get(record.dag_id, (record.key, record.dag_hash))
-                found[record.key] = record._replace(structure=structure)
+                structure = self._cache.get(listed.dag_id, (listed.key, listed.dag_hash))
+                found[listed.key] = Record(*listed, structure)
             except KeyError:
-                # It may have been rewritten or deleted since it was listed.
-                for row in source.rows(DOCUMENT.format(**parts), key=record.key):
-                    found[record.key], size = self._keep(row, parser)
+                for stored, document in fetch_stored(source, listed.key):
+                    name = stored.key, stored.dag_hash
+                    structure, size = self._cache.add(stored.dag_id, name, parser.parse(*document))
+                    found[listed.key] = Record(*stored, structure)
                     tasks_held += size
                 yield
             if tasks_held > MOST_TASKS_HELD:
                 raise UnreadRunError(TOO_MANY_VERSIONS)
         return found
-
-    def _keep(self, row: Sequence[Any], parser: DagParser) -> tuple[Record, int]:
-        record = _record(row)
-        name = record.key, record.dag_hash
-        structure, size = self._cache.add(record.dag_id, name, parser.parse(*row[5:]))
-        return record._replace(structure=structure), size
 
 
 def latest_version(source: Source, dag_id: str) -> str | None:
@@ -96,8 +73,3 @@ def latest_version(source: Source, dag_id: str) -> str | None:
         sql = LATEST_VERSION.format(join=source.join_in_order)
     version: str | None = source.value(sql, dag_id=dag_id)
     return version
-
-
-def _record(row: Sequence[Any]) -> Record:
-    key, dag_id, dag_hash, created_at, updated_at = row[:5]
-    return Record(key, dag_id, dag_hash, as_utc(created_at), as_utc(updated_at))
