@@ -83,6 +83,11 @@ triggers:
     unreferenced_trigger: 2m
     unowned_trigger: 2m
     overdue_timeout: 1m
+    # This and the next also count from the row's last change, so an old row shows at once.
+    no_dag_version: 1m
+    task_not_in_dag_version: 1m
+    # How long a triggerer must end no deferral, and by how much some must be late.
+    stalled_triggerer: 10m
 
 deadlocks:
   enabled: true

@@ -77,10 +77,10 @@ def measure_audit(url):
 
 
 @contextlib.contextmanager
-def polled_by_hand(url):
+def polled_by_hand(url, **settings):
     with (
         tempfile.TemporaryDirectory() as directory,
-        contextlib.closing(Watch(url, Path(directory))) as watch,
+        contextlib.closing(Watch(url, Path(directory), **settings)) as watch,
     ):
         yield watch
 

@@ -3,7 +3,7 @@
 import argparse
 import os
 import time
-from statistics import median
+from statistics import mean, median
 from typing import NamedTuple
 
 from benchmarks.large_sites import SHAPES, shape_figures
@@ -47,7 +47,8 @@ def measure_polls(history, label, samples=SAMPLES):
     """Medians. A poll is all three checks, one after the other, with their writes to the store."""
     airflow, alone = history.airflow, []
     history.analyse()
-    with polled_by_hand(airflow.database.reader_url) as watch:
+    # The interval sets how many polls review the deferrals.
+    with polled_by_hand(airflow.database.reader_url, poll={"interval": "5s"}) as watch:
 
         def poll():
             alone.append(seconds_of(watch.poll))
@@ -68,7 +69,9 @@ def measure_polls(history, label, samples=SAMPLES):
         Cost(*map(median, zip(*costs, strict=True))) for costs in (polls, baselines)
     )
     print(f"{label}\n  poll: {poll_cost} (the first: {first})")
-    print(f"  of that, the check for lost rows: {median(alone) * 1000:,.1f} ms")
+    mean_cost = Cost(*map(mean, zip(*polls, strict=True)))
+    print(f"  the mean, which counts the reviews of deferrals: {mean_cost}")
+    print(f"  of the median, the check for lost rows: {median(alone) * 1000:,.1f} ms")
     print(f"  baseline: {baseline}", flush=True)
     return poll_cost, baseline
 

@@ -10,6 +10,7 @@ from unittest import mock
 from tests.support.airflow_db import Airflow, operators, with_task
 from tests.support.processes import wait_for
 from tests.support.servers import Database, execute
+from tests.support.waits import MINUTE, add_triggerer, waited, waiting
 from tests.support.watch import Watch
 from ti_watchdog.doctor.diagnosis import diagnose
 from ti_watchdog.errors import NotAirflowError
@@ -36,6 +37,7 @@ def tour(database: Database, state_dir: Path) -> None:
         _large_run(airflow, watch)
         _without_the_versions(watch)
         _orphans(airflow, watch)
+        _deferrals_that_do_not_move(airflow, watch)
         if database.server.dialect != "sqlite":
             watch.poll("deadlocks")
         if database.server.dialect == "mysql":
@@ -123,6 +125,20 @@ def _orphans(airflow: Airflow, watch: Watch) -> None:
     run = airflow.start_run("chain")
     run.defer("extract", timeout=airflow.now() - timedelta(hours=1))
     run.set("wait", "success", trigger_id=airflow.add_trigger())
+    watch.poll("triggers", "triggers")
+
+
+def _deferrals_that_do_not_move(airflow: Airflow, watch: Watch) -> None:
+    triggerer = add_triggerer(airflow)
+    waited(airflow, MINUTE)
+    waiting(airflow, triggerer)
+    airflow.sql("UPDATE task_instance SET operator = 'TimeDeltaSensor' WHERE task_id = 'publish'")
+    if not airflow.is_2:
+        waiting(airflow, triggerer, tasks=["wait"], dag_id="limited")
+        airflow.sql("UPDATE task_instance SET dag_version_id = NULL WHERE dag_id = 'limited'")
+        run = airflow.start_run("chain")
+        run.add_rows([("unknown", -1)])
+        run.defer("unknown", triggerer_id=triggerer)
     watch.poll("triggers", "triggers")
 
 

@@ -143,6 +143,16 @@ def test_the_terminal_shows_every_incident(site):
         assert incident["summary"] in " ".join(stored(site, "show", incident_id).split())
 
 
+def test_an_orphan_that_the_release_stored_says_what_to_do(richest_site):
+    orphans = [key for key in exported(richest_site) if key.startswith("o-")]
+    assert stored(richest_site, "show", *orphans).count("What to do") == len(orphans)
+
+    today = richest_site.watch()
+    lasting = [today[key]["evidence"] for key in orphans if today[key]["status"] != "resolved"]
+    assert lasting
+    assert all(each["advice"] and each["triggerer"]["last_heartbeat_at"] for each in lasting)
+
+
 def test_every_incident_has_its_page_and_a_lost_row_its_graph(richest_site):
     with richest_site.daemon() as daemon:
         daemon.expect("state_up", 1)

@@ -1,4 +1,4 @@
-"""Each cause of an orphan, and what only looks like one."""
+"""Each cause of an orphan that every poll can see, and what only looks like one."""
 
 from datetime import timedelta
 
@@ -53,7 +53,7 @@ BREAK = {
 }
 
 
-@pytest.mark.parametrize("cause", OrphanCause)
+@pytest.mark.parametrize("cause", BREAK)
 @pytest.mark.parametrize(
     ("flavor", "release"), [("mysql-8.0", "3.3.1"), ("postgresql", "2.7.3"), ("sqlite", "3.4.1")]
 )
@@ -74,7 +74,7 @@ def test_an_orphan_opens_once_and_resolves_when_it_clears(deferred, flavor, rele
     assert causes(watch, "resolved") == [(cause, "confirmed")]
 
 
-@pytest.mark.parametrize("cause", sorted(set(OrphanCause) - {"dangling_trigger_id"}))
+@pytest.mark.parametrize("cause", sorted(BREAK.keys() - {"dangling_trigger_id"}))
 def test_nothing_opens_within_its_grace_period(deferred, cause):
     airflow, watch = deferred(triggers={})
     BREAK[cause](airflow)
@@ -170,7 +170,7 @@ def test_the_gauges_show_a_triggerer_that_is_alive_but_stuck(deferred):
     }
 
 
-@pytest.mark.parametrize("cause", OrphanCause)
+@pytest.mark.parametrize("cause", BREAK)
 def test_an_audit_confirms_only_what_has_provably_outlasted_its_grace(deferred, cause):
     airflow, watch = deferred(triggers={})
     BREAK[cause](airflow)

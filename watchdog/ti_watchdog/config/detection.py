@@ -29,6 +29,11 @@ class GraceSettings(Section):
     unreferenced_trigger: Duration = timedelta(seconds=120)
     unowned_trigger: Duration = timedelta(seconds=120)
     overdue_timeout: Duration = timedelta(seconds=60)
+    no_dag_version: Duration = timedelta(seconds=60)
+    """This and the next also count from the row's last change, so an old row shows at once."""
+    task_not_in_dag_version: Duration = timedelta(seconds=60)
+    stalled_triggerer: Duration = timedelta(minutes=10)
+    """How long a triggerer must end no deferral, and by how much some must be late."""
 
 
 class TriggerSettings(Section):

@@ -25,7 +25,7 @@ VALUES (:id, :dag_id, :run_id, :task_id, :map_index, :dag_id, :now)
 """
 ADD_RUN = """
 INSERT INTO dag_run VALUES (NULL, :dag_id, :run_id, 'running', 'scheduled',
-                            :now, :now, :now, NULL, :now, :now, :dag_id, NULL)
+                            :now, :now, :now, NULL, :now, :now, :dag_id, NULL, :now)
 """
 SET_RUN_STATE = """
 UPDATE dag_run
@@ -71,7 +71,7 @@ class PretendAirflow:
         self._connection.execute("PRAGMA foreign_keys = ON")
         self.is_triggerer_up = True
         for job, name in ((SCHEDULER, "Scheduler"), (TRIGGERER, "Triggerer")):
-            sql = "INSERT INTO job VALUES (:job, :type, :host, :now, NULL)"
+            sql = "INSERT INTO job VALUES (:job, :type, :host, :now, NULL, :now)"
             self.execute(sql, job=job, type=f"{name}Job", host=f"{name.lower()}-0")
 
     def execute(self, sql: str, **parameters: object) -> sqlite3.Cursor:

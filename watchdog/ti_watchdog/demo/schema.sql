@@ -11,6 +11,7 @@ CREATE TABLE dag_run (
     id INTEGER PRIMARY KEY AUTOINCREMENT, dag_id TEXT, run_id TEXT, state TEXT, run_type TEXT,
     logical_date TEXT, queued_at TEXT, start_date TEXT, end_date TEXT, created_at TEXT,
     updated_at TEXT, created_dag_version_id TEXT, triggering_user_name TEXT,
+    data_interval_end TEXT,
     UNIQUE (dag_id, run_id)
 );
 CREATE TABLE "trigger" (
@@ -21,6 +22,7 @@ CREATE TABLE task_instance (
     id TEXT PRIMARY KEY, dag_id TEXT, run_id TEXT, task_id TEXT, map_index INTEGER, state TEXT,
     try_number INTEGER DEFAULT 0, start_date TEXT, end_date TEXT, updated_at TEXT,
     dag_version_id TEXT, trigger_timeout TEXT, max_tries INTEGER DEFAULT 0,
+    operator TEXT, next_method TEXT, queued_dttm TEXT,
     trigger_id INTEGER REFERENCES "trigger" (id) ON DELETE CASCADE,
     UNIQUE (dag_id, run_id, task_id, map_index),
     FOREIGN KEY (dag_id, run_id) REFERENCES dag_run (dag_id, run_id) ON DELETE CASCADE
@@ -34,7 +36,8 @@ CREATE TABLE log (
     task_id TEXT, map_index INTEGER, try_number INTEGER
 );
 CREATE TABLE job (
-    id INTEGER PRIMARY KEY, job_type TEXT, hostname TEXT, latest_heartbeat TEXT, end_date TEXT
+    id INTEGER PRIMARY KEY, job_type TEXT, hostname TEXT, latest_heartbeat TEXT, end_date TEXT,
+    start_date TEXT
 );
 CREATE TABLE task_map (dag_id TEXT, run_id TEXT, task_id TEXT, map_index INTEGER, length INTEGER);
 CREATE TABLE xcom (dag_run_id INTEGER, task_id TEXT, map_index INTEGER, "key" TEXT);

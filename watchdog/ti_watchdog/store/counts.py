@@ -1,5 +1,6 @@
 """Counts for the metrics. None of them reads an incident's body, so a scrape stays cheap."""
 
+from collections import Counter
 from datetime import datetime
 from typing import NamedTuple
 
@@ -13,9 +14,9 @@ SELECT dag_id, outcome, confidence, COUNT(*), MAX(opened_at) FROM incidents
 WHERE kind = ? AND status = 'open'
 GROUP BY confidence, dag_id, outcome ORDER BY confidence, MIN(opened_at)
 """
-CONFIRMED_BY_CAUSE = """
-SELECT cause, COUNT(*) FROM incidents
-WHERE kind = ? AND status = 'open' AND confidence = 'confirmed' GROUP BY cause
+OPEN_BY_CAUSE = """
+SELECT cause, confidence, COUNT(*) FROM incidents
+WHERE kind = ? AND status = 'open' GROUP BY cause, confidence
 """
 UNSETTLED_BY_DAG = f"""
 SELECT dag_id, work, COUNT(*) FROM incidents INDEXED BY incidents_by_work
@@ -51,9 +52,9 @@ def unsettled_by_dag(store: Store) -> dict[tuple[str, ...], int]:
     return {(dag_id, state): count for dag_id, state, count in store.file.query(UNSETTLED_BY_DAG)}
 
 
-def confirmed_by_cause(store: Store, kind: Kind) -> dict[str, int]:
-    """Of the open incidents."""
-    return dict(store.file.query(CONFIRMED_BY_CAUSE, (kind.value,)))
+def open_by_cause(store: Store, kind: Kind) -> Counter[tuple[str, Confidence]]:
+    rows = store.file.query(OPEN_BY_CAUSE, (kind.value,))
+    return Counter({(cause, Confidence(confidence)): count for cause, confidence, count in rows})
 
 
 def undelivered_by_sink(store: Store) -> dict[str, int]:

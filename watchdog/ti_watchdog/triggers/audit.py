@@ -9,13 +9,31 @@ from ti_watchdog.errors import DatabaseError
 from ti_watchdog.incident import Confidence, Incident
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.triggers.check import survey_orphans
-from ti_watchdog.triggers.detector import worth_reporting
+from ti_watchdog.triggers.detector import Orphan, worth_reporting
 from ti_watchdog.triggers.incidents import grace_of, orphan_incident, with_details
+from ti_watchdog.triggers.model import Survey
+from ti_watchdog.triggers.review import Reviewer
+from ti_watchdog.triggers.terms import Stillness
 
 
 def audit_triggers(database: MetadataDatabase, settings: Settings) -> Iterator[Incident]:
     found, orphans = survey_orphans(database, settings)
-    for batch in batched(worth_reporting(orphans)):
+    yield from _incidents(database, settings, found, worth_reporting(orphans))
+    reviewer = Reviewer(database, settings)
+    while not (review := reviewer.review(found)).is_complete:
+        pass
+    reviewed = [
+        each
+        for each in review.orphans
+        if not (each.stall and each.stall.stillness is Stillness.TOO_SHORT)
+    ]
+    yield from _incidents(database, settings, found, reviewed)
+
+
+def _incidents(
+    database: MetadataDatabase, settings: Settings, found: Survey, orphans: list[Orphan]
+) -> Iterator[Incident]:
+    for batch in batched(orphans):
         with database.snapshot() as snapshot:
             detailed = with_details(snapshot, batch)
         for each in detailed:

@@ -3,20 +3,34 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from datetime import datetime
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 
 from ti_watchdog.checks import Findings, StoredState, batched
 from ti_watchdog.config.settings import Settings
-from ti_watchdog.incident import Confidence, Incident, Kind, Status
+from ti_watchdog.incident import Confidence, Incident, Kind
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.metadb.release import identify_release
 from ti_watchdog.triggers.detector import Identity, Orphan, find_orphans, worth_reporting
-from ti_watchdog.triggers.incidents import grace_of, orphan_id, orphan_incident, with_details
-from ti_watchdog.triggers.metrics import DEFERRED, HEARTBEAT_AGE, OLDEST_DEFERRAL, UNASSIGNED
+from ti_watchdog.triggers.incidents import (
+    brought_up_to_date,
+    cleared,
+    grace_of,
+    orphan_id,
+    orphan_incident,
+    with_details,
+)
+from ti_watchdog.triggers.metrics import (
+    DEFERRED,
+    HEARTBEAT_AGE,
+    OLDEST_DEFERRAL,
+    OLDEST_RESUMED,
+    UNASSIGNED,
+)
 from ti_watchdog.triggers.model import Survey
 from ti_watchdog.triggers.queries import fetch, survey
-from ti_watchdog.triggers.terms import CLEARED, WaitReason
+from ti_watchdog.triggers.review import REVIEWED_CAUSES, PacedReviews, Review, longest_gap
+from ti_watchdog.triggers.terms import Stillness, WaitReason
 
 # While we could not see, Airflow often could not act, so such a gap counts as this many polls.
 LONGEST_GAP_IN_POLLS = 3
@@ -33,7 +47,7 @@ class _Sighting:
 
 def survey_orphans(database: MetadataDatabase, settings: Settings) -> tuple[Survey, list[Orphan]]:
     with database.snapshot() as snapshot:
-        fetched = fetch(snapshot, settings.triggers.heartbeat_limit)
+        fetched = fetch(snapshot, settings.triggers.heartbeat_limit, longest_gap(settings))
     found = survey(fetched)
     release = identify_release(snapshot.schema, settings.airflow.release)
     return found, list(find_orphans(found, settings.triggers.capacity, release.first >= (3, 4, 1)))
@@ -45,23 +59,25 @@ class TriggerCheck:
         self._settings = settings
         self._sightings: dict[Identity, _Sighting] = {}
         self._reported: dict[str, Confidence] | None = None
+        self._from_before: set[str] = set()
+        """Incidents that were stored before this start, and may lack what is now reported."""
+        self._reviews = PacedReviews(database, settings)
         self._polled_at = time.monotonic()
 
     def poll(self, store: StoredState) -> Iterator[Findings]:
         if self._reported is None:
             self._reported = store.unresolved(Kind.ORPHANED)
+            self._from_before = set(self._reported)
         reported = self._reported
         found, orphans = survey_orphans(self._database, self._settings)
         yield _readings(found, orphans)
-        orphans = worth_reporting(orphans)
+        if review := self._reviews.take_if_due(found):
+            yield Findings(readings={OLDEST_RESUMED: {(): _age(review.oldest_resumed, found.now)}})
+        orphans = worth_reporting(orphans) + self._reviews.orphans(found)
         self._note(orphans, found.now)
-        present = {sighting.incident_id for sighting in self._sightings.values()}
-        for ids in batched(sorted(reported.keys() - present)):
-            stored = filter(None, map(store.get, ids))
-            yield Findings([replace(i, status=Status.RESOLVED, resolution=CLEARED) for i in stored])
-            for incident_id in ids:
-                del reported[incident_id]
-        for batch in batched(each for each in orphans if self._is_due(each, reported)):
+        yield from self._resolve(store, reported)
+        yield from self._refresh(store, orphans)
+        for batch in batched(each for each in orphans if self._is_due(each, reported, review)):
             with self._database.snapshot() as snapshot:
                 detailed = with_details(snapshot, batch)
             incidents: list[Incident] = [
@@ -75,6 +91,30 @@ class TriggerCheck:
             ]
             yield Findings(incidents)
             reported |= {incident.id: incident.confidence for incident in incidents}
+        if error := self._reviews.error:
+            raise error.with_traceback(None)  # It lasts for some polls, and must not grow.
+
+    def _resolve(self, store: StoredState, reported: dict[str, Confidence]) -> Iterator[Findings]:
+        present = {sighting.incident_id for sighting in self._sightings.values()}
+        undecided = () if self._reviews.is_complete else REVIEWED_CAUSES
+        for ids in batched(sorted(reported.keys() - present)):
+            stored = list(filter(None, map(store.get, ids)))
+            kept = {each.id for each in stored if each.cause in undecided}
+            yield Findings([cleared(each) for each in stored if each.id not in kept])
+            for incident_id in set(ids) - kept:
+                del reported[incident_id]
+                self._from_before.discard(incident_id)
+
+    def _refresh(self, store: StoredState, orphans: list[Orphan]) -> Iterator[Findings]:
+        if not self._from_before:
+            return
+        by_id = {self._sightings[each.identity].incident_id: each for each in orphans}
+        for ids in batched(sorted(self._from_before & by_id.keys())):
+            with self._database.snapshot() as snapshot:
+                detailed = with_details(snapshot, [by_id[each] for each in ids])
+            pairs = zip(map(store.get, ids), detailed, strict=True)
+            yield Findings(refreshed=[brought_up_to_date(old, new) for old, new in pairs if old])
+            self._from_before.difference_update(ids)
 
     def _note(self, orphans: list[Orphan], now: datetime) -> None:
         longest = LONGEST_GAP_IN_POLLS * self._settings.poll.interval.total_seconds()
@@ -89,25 +129,37 @@ class TriggerCheck:
                 sighting = _Sighting(orphan_id(orphan), now, orphan.wait_reason)
             self._sightings[orphan.identity] = sighting
 
-    def _is_due(self, orphan: Orphan, reported: dict[str, Confidence]) -> bool:
+    def _is_due(
+        self, orphan: Orphan, reported: dict[str, Confidence], review: Review | None
+    ) -> bool:
         sighting = self._sightings[orphan.identity]
         known = reported.get(sighting.incident_id)
-        is_news = known is None or (known is Confidence.SUSPECTED and not orphan.wait_reason)
-        return (
-            is_news
-            and sighting.seconds is not None
-            and sighting.seconds >= grace_of(orphan, self._settings.triggers).total_seconds()
-        )
+        is_news = known is None or (known is Confidence.SUSPECTED and not orphan.is_only_suspected)
+        if not is_news or sighting.seconds is None:
+            return False
+        grace = grace_of(orphan, self._settings.triggers)
+        has_lasted = timedelta(seconds=sighting.seconds) >= grace
+        if orphan.cause not in REVIEWED_CAUSES:
+            return has_lasted
+        if review is None:
+            return False  # It is only remembered, and may have been mended since.
+        if orphan.stall:
+            return orphan.stall.stillness is Stillness.SHOWN
+        changed_at = orphan.row and orphan.row.updated_at
+        return has_lasted or (changed_at is not None and review.at - changed_at >= grace)
+
+
+def _age(moment: datetime | None, now: datetime) -> float:
+    return max((now - (moment or now)).total_seconds(), 0)
 
 
 def _readings(found: Survey, orphans: list[Orphan]) -> Findings:
     waiting = Counter(orphan.wait_reason for orphan in orphans)
-    oldest = (found.now - (found.oldest_deferral or found.now)).total_seconds()
     ages = found.heartbeat_ages
     return Findings(
         readings={
             DEFERRED: {(): found.deferred},
-            OLDEST_DEFERRAL: {(): max(oldest, 0)},
+            OLDEST_DEFERRAL: {(): _age(found.oldest_deferral, found.now)},
             HEARTBEAT_AGE: {(component,): max(age, 0) for component, age in ages.items()},
             UNASSIGNED: {(reason.value,): waiting[reason] for reason in WaitReason},
         }

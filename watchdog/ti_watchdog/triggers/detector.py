@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ti_watchdog.triggers.model import Survey, TaskRow, Trigger
+from ti_watchdog.triggers.model import Stall, Survey, TaskRow, Trigger
 from ti_watchdog.triggers.terms import OrphanCause, WaitReason
 
 Identity = tuple[str | int | None, ...]
@@ -15,10 +15,18 @@ class Orphan(NamedTuple):
     trigger_id: int | None
     row: TaskRow | None = None
     wait_reason: WaitReason | None = None
+    stall: Stall | None = None
+
+    @property
+    def is_only_suspected(self) -> bool:
+        """A queue may be unserved on purpose, and late deferrals may only wait for late data."""
+        return self.wait_reason is not None or self.stall is not None
 
     @property
     def identity(self) -> Identity:
         """What happened. The incident's id is made of it, so it can never change."""
+        if self.stall:
+            return self.cause.value, self.stall.triggerer.id
         if (row := self.row) is None:
             return self.cause.value, self.trigger_id
         task = row.run, row.dag_id, row.run_id, row.task_id, row.map_index, row.iteration
@@ -30,7 +38,7 @@ def find_orphans(survey: Survey, capacity: int, sweeps_null_states: bool) -> Ite
         for cause in _causes(survey, row, sweeps_null_states):
             yield Orphan(cause, row.trigger_id, row)
     referenced = survey.awaited | {row.trigger_id for row in survey.rows}
-    live = {job.id for job in survey.jobs if job.component == "triggerer"}
+    live = survey.live_triggerers
     lanes = _Lanes(survey, live, capacity)
     for trigger_id, trigger in survey.triggers.items():
         if trigger_id not in referenced:

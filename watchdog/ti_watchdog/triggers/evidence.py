@@ -4,11 +4,11 @@ The field names are public. A field that is added must be `NotRequired`: stored 
 """
 
 import re
-from typing import Annotated
+from typing import Annotated, NotRequired
 
 from typing_extensions import TypedDict
 
-from ti_watchdog.evidence import InSchema, LiveJob, Name, Plain, Time
+from ti_watchdog.evidence import DagId, Host, InSchema, LiveJob, Name, Plain, RunId, TaskId, Time
 from ti_watchdog.triggers.terms import WaitReason
 
 _AIRFLOWS_CLASS = re.compile(r"airflow\.(?:providers|triggers)\.[\w.]+")
@@ -28,6 +28,32 @@ class WaitingTask(TypedDict):
     trigger_timeout: Time | None
 
 
+class TriggererFacts(TypedDict):
+    id: int
+    hostname: Host | None
+    last_heartbeat_at: Time | None
+    """As it was when the orphan was reported."""
+    ended_at: Time | None
+    is_owner: bool
+    """False if the orphan has no triggerer, and this is the one that was heard last."""
+
+
+class LateTask(TypedDict):
+    dag_id: DagId
+    run_id: RunId
+    task_id: TaskId
+    deferred_at: Time
+    usual_seconds: float
+
+
+class StallFacts(TypedDict):
+    deferrals: int
+    """That the triggerer holds and can start."""
+    late: int
+    oldest_late: list[LateTask]
+    """At most 10."""
+
+
 class OrphanEvidence(TypedDict):
     trigger_id: int | None
     trigger: TriggerFacts | None
@@ -37,3 +63,9 @@ class OrphanEvidence(TypedDict):
     reason: Annotated[Plain, InSchema(enum=[WaitReason.UNSERVED_QUEUE])] | None
     """Why it may be intended."""
     jobs: list[LiveJob]
+    triggerer: NotRequired[TriggererFacts | None]
+    """Null if the database knows of none."""
+    stall: NotRequired[StallFacts]
+    """Only of a stalled triggerer."""
+    advice: NotRequired[list[Plain]]
+    """What to do, in order. Do not parse it."""

@@ -1,20 +1,24 @@
 """Writes orphans as incidents."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from typing import cast
 
 from ti_watchdog.config.detection import TriggerSettings
-from ti_watchdog.incident import Confidence, Incident, Kind, incident_id
+from ti_watchdog.incident import Confidence, Incident, Kind, Status, incident_id
 from ti_watchdog.metadb.jobs import as_evidence
 from ti_watchdog.metadb.snapshot import Snapshot
 from ti_watchdog.timestamps import iso, utc_now
+from ti_watchdog.triggers.advice import advice_for
 from ti_watchdog.triggers.detector import Orphan
-from ti_watchdog.triggers.evidence import OrphanEvidence, TriggerFacts
-from ti_watchdog.triggers.model import Survey, TaskRow, TriggerDetails
-from ti_watchdog.triggers.queries import rows_holding, trigger_details
-from ti_watchdog.triggers.terms import OrphanCause
+from ti_watchdog.triggers.evidence import OrphanEvidence, StallFacts, TriggererFacts, TriggerFacts
+from ti_watchdog.triggers.model import Stall, Survey, TaskRow, TriggerDetails, Triggerer
+from ti_watchdog.triggers.queries import last_triggerer, rows_holding, trigger_details
+from ti_watchdog.triggers.terms import CLEARED, OrphanCause
 from ti_watchdog.words import sentence, task_name
+
+LATE_TASKS_SHOWN = 10
 
 SUMMARIES = {
     OrphanCause.DANGLING_TRIGGER_ID: "{Task} refers to trigger {id}, which does not exist.",
@@ -23,6 +27,10 @@ SUMMARIES = {
     OrphanCause.UNREFERENCED_TRIGGER: "Nothing refers to trigger {id}, and nothing has removed it.",
     OrphanCause.UNOWNED_TRIGGER: "No live triggerer runs trigger {id}, so {task} cannot wake.",
     OrphanCause.OVERDUE_TIMEOUT: "{Task} is still deferred although its time-out has passed.",
+    OrphanCause.NO_DAG_VERSION: "{Task} has no DAG version, so no triggerer will start "
+    "trigger {id}.",
+    OrphanCause.TASK_NOT_IN_DAG_VERSION: "{Task} is not in its DAG version, so no triggerer can "
+    "start trigger {id}, and other triggers can be held up with it.",
 }
 
 
@@ -31,6 +39,13 @@ class DetailedOrphan:
     orphan: Orphan
     row: TaskRow | None
     details: TriggerDetails | None
+    last_triggerer: Triggerer | None
+
+    @property
+    def owner(self) -> Triggerer | None:
+        if self.orphan.stall:
+            return self.orphan.stall.triggerer
+        return self.details.owner if self.details else None
 
     def since(self, heartbeat_limit: timedelta) -> datetime | None:
         """A moment since which the database shows it to have been so."""
@@ -40,8 +55,10 @@ class DetailedOrphan:
             return row.trigger_timeout if cause is OrphanCause.OVERDUE_TIMEOUT else row.updated_at
         if cause is OrphanCause.UNREFERENCED_TRIGGER or details is None:
             return None  # However old it is, it may have fired a moment ago.
-        silent_at = details.owner_heartbeat and details.owner_heartbeat + heartbeat_limit
-        owner_gone_at = min(filter(None, (silent_at, details.owner_ended_at)), default=None)
+        if (owner := details.owner) is None:
+            return details.created_at
+        silent_at = owner.heartbeat and owner.heartbeat + heartbeat_limit
+        owner_gone_at = min(filter(None, (silent_at, owner.ended_at)), default=None)
         return max(details.created_at, owner_gone_at or details.created_at)
 
 
@@ -58,9 +75,10 @@ def with_details(snapshot: Snapshot, orphans: Sequence[Orphan]) -> list[Detailed
     ids = {orphan.trigger_id for orphan in orphans if orphan.trigger_id}
     details = trigger_details(snapshot, ids) if ids else {}
     holders = rows_holding(snapshot, ids) if ids else {}
+    last = last_triggerer(snapshot)
     return [
         DetailedOrphan(
-            each, each.row or holders.get(each.trigger_id), details.get(each.trigger_id or 0)
+            each, each.row or holders.get(each.trigger_id), details.get(each.trigger_id or 0), last
         )
         for each in orphans
     ]
@@ -74,35 +92,90 @@ def orphan_incident(
     has_outlasted_grace: bool = True,
 ) -> Incident[OrphanEvidence]:
     orphan, row = detailed.orphan, detailed.row
-    task = "what waits on it"
-    if row:
-        task = f"task {task_name(row.task_id, row.map_index)} in run {row.run_id} of {row.dag_id}"
-    is_confirmed = has_outlasted_grace and orphan.wait_reason is None
+    reason = orphan.wait_reason.value if orphan.wait_reason else None
+    evidence: OrphanEvidence = {
+        "trigger_id": orphan.trigger_id,
+        "trigger": _trigger_facts(detailed, survey),
+        "task_instance": row and {"state": row.state, "trigger_timeout": iso(row.trigger_timeout)},
+        "first_seen_at": iso(first_seen_at),
+        "grace_seconds": grace_of(orphan, settings).total_seconds(),
+        "reason": reason,
+        "jobs": as_evidence(survey.jobs),
+        "triggerer": _triggerer_facts(detailed),
+        "advice": advice_for(orphan.cause, reason),
+    }
+    if orphan.stall:
+        evidence["stall"] = _stall_facts(orphan.stall)
+    is_confirmed = has_outlasted_grace and not orphan.is_only_suspected
     return Incident(
         id=orphan_id(orphan),
         kind=Kind.ORPHANED,
         confidence=Confidence.CONFIRMED if is_confirmed else Confidence.SUSPECTED,
         detected_at=utc_now(),
-        summary=SUMMARIES[orphan.cause].format(
-            id=orphan.trigger_id, task=task, Task=sentence(task)
-        ),
+        summary=_summary(orphan, row),
         dag_id=row.dag_id if row else None,
         run_id=row.run_id if row else None,
         task_id=row.task_id if row else None,
         map_index=row.map_index if row else None,
         cause=orphan.cause.value,
         group=orphan.cause.value,
-        evidence={
-            "trigger_id": orphan.trigger_id,
-            "trigger": _trigger_facts(detailed, survey),
-            "task_instance": row
-            and {"state": row.state, "trigger_timeout": iso(row.trigger_timeout)},
-            "first_seen_at": iso(first_seen_at),
-            "grace_seconds": grace_of(orphan, settings).total_seconds(),
-            "reason": orphan.wait_reason.value if orphan.wait_reason else None,
-            "jobs": as_evidence(survey.jobs),
-        },
+        evidence=evidence,
     )
+
+
+def cleared(stored: Incident) -> Incident:
+    evidence = {**stored.evidence, "advice": advice_for(stored.cause, None, is_over=True)}
+    return replace(stored, status=Status.RESOLVED, resolution=CLEARED, evidence=evidence)
+
+
+def brought_up_to_date(stored: Incident, detailed: DetailedOrphan) -> Incident:
+    """An earlier release stored it with other advice or none, and may have named no triggerer."""
+    evidence = cast(OrphanEvidence, {"triggerer": _triggerer_facts(detailed), **stored.evidence})
+    evidence["advice"] = advice_for(stored.cause, evidence["reason"])
+    return replace(stored, evidence=evidence)
+
+
+def _summary(orphan: Orphan, row: TaskRow | None) -> str:
+    if stall := orphan.stall:
+        host = f" on {stall.triggerer.hostname}" if stall.triggerer.hostname else ""
+        return (
+            f"Triggerer {stall.triggerer.id}{host} sends heartbeats, but none of its "
+            f"{stall.deferrals:,} deferrals was seen to end, and {len(stall.late):,} have waited "
+            "far longer than usual."
+        )
+    task = "what waits on it"
+    if row:
+        task = f"task {task_name(row.task_id, row.map_index)} in run {row.run_id} of {row.dag_id}"
+    return SUMMARIES[orphan.cause].format(id=orphan.trigger_id, task=task, Task=sentence(task))
+
+
+def _triggerer_facts(detailed: DetailedOrphan) -> TriggererFacts | None:
+    if (triggerer := detailed.owner or detailed.last_triggerer) is None:
+        return None
+    return {
+        "id": triggerer.id,
+        "hostname": triggerer.hostname,
+        "last_heartbeat_at": iso(triggerer.heartbeat),
+        "ended_at": iso(triggerer.ended_at),
+        "is_owner": detailed.owner is not None,
+    }
+
+
+def _stall_facts(stall: Stall) -> StallFacts:
+    return {
+        "deferrals": stall.deferrals,
+        "late": len(stall.late),
+        "oldest_late": [
+            {
+                "dag_id": deferral.dag_id,
+                "run_id": deferral.run_id,
+                "task_id": deferral.task_id,
+                "deferred_at": iso(deferral.since),
+                "usual_seconds": round(usual.total_seconds(), 1),
+            }
+            for deferral, usual in sorted(stall.late)[:LATE_TASKS_SHOWN]
+        ],
+    }
 
 
 def _trigger_facts(detailed: DetailedOrphan, survey: Survey) -> TriggerFacts | None:

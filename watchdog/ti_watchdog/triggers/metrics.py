@@ -1,13 +1,18 @@
 """Metrics of the check for orphaned triggers."""
 
 from ti_watchdog.checks import Metric, Readings
-from ti_watchdog.incident import Kind
-from ti_watchdog.store.counts import confirmed_by_cause
+from ti_watchdog.incident import Confidence, Kind
+from ti_watchdog.store.counts import open_by_cause
 from ti_watchdog.store.store import Store
 from ti_watchdog.triggers.terms import OrphanCause
 
 ORPHANED = Metric(
     "orphaned_triggers", "gauge", "Orphans that have outlasted their grace period.", ("cause",)
+)
+STALLED = Metric(
+    "stalled_triggerers",
+    "gauge",
+    "Triggerers that send heartbeats while none of their deferrals ends.",
 )
 UNASSIGNED = Metric(
     "unassigned_triggers",
@@ -17,13 +22,23 @@ UNASSIGNED = Metric(
 )
 DEFERRED = Metric("deferred_task_instances", "gauge", "Task instances that are deferred.")
 OLDEST_DEFERRAL = Metric("oldest_deferral_seconds", "gauge", "Age of the oldest deferral.")
+OLDEST_RESUMED = Metric(
+    "oldest_resumed_seconds",
+    "gauge",
+    "How long the oldest task instance that has resumed from a deferral has waited to start.",
+)
 HEARTBEAT_AGE = Metric(
     "heartbeat_age_seconds", "gauge", "Age of the component's freshest heartbeat.", ("component",)
 )
 
-METRICS = (ORPHANED, UNASSIGNED, DEFERRED, OLDEST_DEFERRAL, HEARTBEAT_AGE)
+METRICS = (ORPHANED, STALLED, UNASSIGNED, DEFERRED, OLDEST_DEFERRAL, OLDEST_RESUMED, HEARTBEAT_AGE)
 
 
 def from_store(store: Store) -> Readings:
-    counts = confirmed_by_cause(store, Kind.ORPHANED)
-    return {ORPHANED: {(cause.value,): counts.get(cause.value, 0) for cause in OrphanCause}}
+    counts = open_by_cause(store, Kind.ORPHANED)
+    stalled = OrphanCause.STALLED_TRIGGERER
+    causes = (cause.value for cause in OrphanCause if cause is not stalled)
+    return {
+        ORPHANED: {(cause,): counts[cause, Confidence.CONFIRMED] for cause in causes},
+        STALLED: {(): counts[stalled, Confidence.SUSPECTED]},
+    }

@@ -1,10 +1,11 @@
 """Triggers and the rows that refer to them, in one form for every release of Airflow."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from ti_watchdog.metadb.jobs import Job
+from ti_watchdog.triggers.terms import Stillness
 
 
 class Trigger(NamedTuple):
@@ -27,11 +28,52 @@ class TaskRow(NamedTuple):
     updated_at: datetime | None
 
 
+class Triggerer(NamedTuple):
+    id: int
+    hostname: str | None
+    started_at: datetime | None
+    heartbeat: datetime | None
+    ended_at: datetime | None
+
+
 class TriggerDetails(NamedTuple):
     classpath: str
     created_at: datetime
-    owner_heartbeat: datetime | None
-    owner_ended_at: datetime | None
+    owner: Triggerer | None
+
+
+class Deferral(NamedTuple):
+    trigger_id: int
+    owner: int
+    since: datetime
+    classpath: str
+    operator: str
+    dag_id: str
+    task_id: str
+    run_id: str
+
+    @property
+    def task(self) -> tuple[str, str]:
+        return self.dag_id, self.task_id
+
+
+class LateDeferral(NamedTuple):
+    deferral: Deferral
+    usual: timedelta
+
+
+class Endings(NamedTuple):
+    """What the rows of recent runs say about deferrals that have just ended."""
+
+    was_found: bool
+    is_complete: bool
+
+
+class Stall(NamedTuple):
+    triggerer: Triggerer
+    deferrals: int
+    late: list[LateDeferral]
+    stillness: Stillness
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,3 +91,9 @@ class Survey:
     """By component."""
     deferred: int
     oldest_deferral: datetime | None
+    timing_out: dict[int, datetime]
+    """By trigger, the time-outs that may pass before the next poll."""
+
+    @property
+    def live_triggerers(self) -> set[int]:
+        return {job.id for job in self.jobs if job.component == "triggerer"}

@@ -1,8 +1,8 @@
 """Triggers, and the rows that refer to them. `kwargs` is never read."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ti_watchdog.errors import UnpermittedError
 from ti_watchdog.metadb.jobs import Job, freshest_heartbeat_ages, live_jobs
@@ -18,18 +18,22 @@ from ti_watchdog.metadb.packed import (
 )
 from ti_watchdog.metadb.schema import Schema
 from ti_watchdog.metadb.snapshot import Snapshot
+from ti_watchdog.metadb.source import Source
 from ti_watchdog.timestamps import as_utc
-from ti_watchdog.triggers.model import Survey, TaskRow, Trigger, TriggerDetails
+from ti_watchdog.triggers.model import Survey, TaskRow, Trigger, TriggerDetails, Triggerer
 
 TRIGGERS = 'SELECT COUNT(*), {packed} FROM "trigger"'
 """Each poll: every trigger's id and owner."""
 
 DEFERRALS = """
 SELECT COUNT(*), {packed}, MIN(ti.trigger_timeout),
-       MIN(CASE WHEN ti.trigger_id IS NULL THEN ti.updated_at END)
+       MIN(CASE WHEN ti.trigger_id IS NULL THEN ti.updated_at END),
+       COUNT(CASE WHEN {is_timing_out} THEN 1 END), {timeouts}
 FROM task_instance ti {index} WHERE ti.state = 'deferred' AND {live}
 """
-"""Each poll: the trigger id of every deferred row, and the first time-out."""
+"""Each poll: the trigger id of every deferred row, and the time-outs that are near."""
+
+IS_TIMING_OUT = "ti.trigger_timeout < :soon AND ti.trigger_id IS NOT NULL"
 
 # With stale statistics, MySQL would read the whole index to answer `trigger_id IS NOT NULL`.
 SURPLUS_HOLDER = """
@@ -58,11 +62,25 @@ SELECT (SELECT created_date FROM "trigger" WHERE id = :first) {held}
 
 HELD_IN = ', (SELECT {packed} FROM "{table}" WHERE trigger_id IS NOT NULL)'
 
+JOB_COLUMNS = "j.id, j.hostname, j.start_date, j.latest_heartbeat, j.end_date"
+
 DETAILS = """
-SELECT t.id, t.classpath, t.created_date, j.latest_heartbeat, j.end_date
+SELECT t.id, t.classpath, t.created_date, {job}
 FROM "trigger" t LEFT JOIN job j ON j.id = t.triggerer_id WHERE t.id IN :ids
 """
-"""When an orphan is reported: its trigger's class, and its owner's last heartbeat."""
+"""When an orphan is reported: its trigger's class, and its owner's host and last heartbeat."""
+
+LAST_TRIGGERER = """
+SELECT {job} FROM job j {index}
+WHERE j.job_type = 'TriggererJob' AND j.latest_heartbeat IS NOT NULL
+ORDER BY j.latest_heartbeat DESC LIMIT 1
+"""
+"""When an orphan is reported: the triggerer that was heard last, in case it has no owner."""
+
+RECENT_TRIGGERERS = """
+SELECT {job} FROM job j {index} WHERE j.job_type = 'TriggererJob' AND j.latest_heartbeat > :since
+"""
+"""In a review, if a triggerer was not lately seen to end a deferral: those that ran meanwhile."""
 
 
 class Fetched(NamedTuple):
@@ -78,9 +96,10 @@ class Fetched(NamedTuple):
     heartbeat_ages: dict[str, float]
     starts: tuple[datetime | None, ...]
     """The oldest deferral began at one of these."""
+    timing_out: list[str]
 
 
-def fetch(snapshot: Snapshot, heartbeat_limit: timedelta) -> Fetched:
+def fetch(snapshot: Snapshot, heartbeat_limit: timedelta, next_poll_within: timedelta) -> Fetched:
     schema = snapshot.schema
     holders = holder_tables(schema)
     lane = (
@@ -90,10 +109,13 @@ def fetch(snapshot: Snapshot, heartbeat_limit: timedelta) -> Fetched:
     triggers = read_packed(snapshot, sql)
     sql = DEFERRALS.format(
         packed=pack(snapshot, "COALESCE(ti.trigger_id, 0) || ''"),
+        is_timing_out=IS_TIMING_OUT,
+        timeouts=pack(snapshot, "ti.trigger_id", "ti.trigger_timeout", only=IS_TIMING_OUT),
         index=schema.using_state_index,
         live=schema.live(),
     )
-    deferred, packed, first_timeout, oldest_without_trigger = snapshot.rows(sql)[0]
+    (totals,) = snapshot.rows(sql, soon=snapshot.now + next_poll_within)
+    deferred, packed, first_timeout, oldest_without_trigger, timing_out, timeouts = totals
     deferrals = records(whole(packed, deferred))
     rows = _not_deferred(snapshot, deferred - deferrals.count("0"))
     dangling = set(deferrals).difference(each.partition(FIELD)[0] for each in triggers)
@@ -113,10 +135,12 @@ def fetch(snapshot: Snapshot, heartbeat_limit: timedelta) -> Fetched:
         jobs=live_jobs(snapshot, heartbeat_limit),
         heartbeat_ages=freshest_heartbeat_ages(snapshot),
         starts=(created, oldest_without_trigger),
+        timing_out=records(whole(timeouts, timing_out)),
     )
 
 
 def survey(fetched: Fetched) -> Survey:
+    timeouts = (record.split(FIELD) for record in fetched.timing_out)
     return Survey(
         now=fetched.now,
         triggers=_triggers(fetched.triggers),
@@ -126,6 +150,7 @@ def survey(fetched: Fetched) -> Survey:
         heartbeat_ages=fetched.heartbeat_ages,
         deferred=len(fetched.deferrals),
         oldest_deferral=min((as_utc(start) for start in fetched.starts if start), default=None),
+        timing_out={int(trigger_id): as_utc(at) for trigger_id, at in timeouts},
     )
 
 
@@ -146,15 +171,36 @@ def holder_tables(schema: Schema) -> list[str]:
 
 
 def trigger_details(snapshot: Snapshot, ids: Collection[int]) -> dict[int, TriggerDetails]:
+    rows = snapshot.rows(DETAILS.format(job=JOB_COLUMNS), ids=list(ids))
     return {
-        trigger_id: TriggerDetails(classpath, as_utc(created), as_utc(beat), as_utc(ended))
-        for trigger_id, classpath, created, beat, ended in snapshot.rows(DETAILS, ids=list(ids))
+        trigger_id: TriggerDetails(classpath, as_utc(created), _triggerer(job) if job[0] else None)
+        for trigger_id, classpath, created, *job in rows
     }
+
+
+def last_triggerer(source: Source) -> Triggerer | None:
+    sql = LAST_TRIGGERER.format(job=JOB_COLUMNS, index=source.schema.using("job_type_heart"))
+    return next(map(_triggerer, source.rows(sql)), None)
+
+
+def triggerers_heard_since(source: Source, since: datetime) -> list[Triggerer]:
+    sql = RECENT_TRIGGERERS.format(job=JOB_COLUMNS, index=source.schema.using("job_type_heart"))
+    return sorted(map(_triggerer, source.rows(sql, since=since)))
+
+
+def deferred_rows(source: Source, condition: str, **parameters: object) -> list[TaskRow]:
+    condition = f"ti.state = 'deferred' AND {condition}"
+    return list(map(_row, _rows(source, condition, source.schema.using_state_index, **parameters)))
 
 
 def rows_holding(snapshot: Snapshot, ids: Collection[int]) -> dict[int | None, TaskRow]:
     rows = _rows(snapshot, HOLDING, snapshot.schema.using("ti_trigger_id"), ids=list(ids))
     return {row.trigger_id: row for row in map(_row, rows)}
+
+
+def _triggerer(row: Sequence[Any]) -> Triggerer:
+    job_id, hostname, started_at, heartbeat, ended_at = row
+    return Triggerer(job_id, hostname, as_utc(started_at), as_utc(heartbeat), as_utc(ended_at))
 
 
 def _triggers(packed: list[str]) -> dict[int, Trigger]:
@@ -178,21 +224,21 @@ def _not_deferred(snapshot: Snapshot, deferred_holders: int) -> list[str]:
     return [] if surplus is None else _rows(snapshot, NOT_DEFERRED, index)
 
 
-def _rows(snapshot: Snapshot, condition: str, index: str, **parameters: object) -> list[str]:
-    schema = snapshot.schema
+def _rows(source: Source, condition: str, index: str, **parameters: object) -> list[str]:
+    schema = source.schema
     nullable = map(
         text_or_empty, ("ti.state", "ti.trigger_id", "ti.trigger_timeout", "ti.updated_at")
     )
     key = "dr.id", schema.map_index, schema.iteration, "ti.dag_id", "ti.task_id", "ti.run_id"
     sql = ROWS.format(
-        packed=pack(snapshot, *nullable, *key),
+        packed=pack(source, *nullable, *key),
         index=index,
         regions=schema.region_join,
-        join=snapshot.join_in_order,
+        join=source.join_in_order,
         condition=condition,
         live=schema.live(),
     )
-    return read_packed(snapshot, sql, **parameters)
+    return read_packed(source, sql, **parameters)
 
 
 def _row(record: str) -> TaskRow:

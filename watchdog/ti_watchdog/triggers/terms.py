@@ -1,6 +1,6 @@
 """The words that incidents and metrics use for an orphan."""
 
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 
 CLEARED = "cleared"
 
@@ -12,6 +12,9 @@ class OrphanCause(StrEnum):
     UNREFERENCED_TRIGGER = "unreferenced_trigger"
     UNOWNED_TRIGGER = "unowned_trigger"
     OVERDUE_TIMEOUT = "overdue_timeout"
+    NO_DAG_VERSION = "no_dag_version"
+    TASK_NOT_IN_DAG_VERSION = "task_not_in_dag_version"
+    STALLED_TRIGGERER = "stalled_triggerer"
 
 
 class WaitReason(StrEnum):
@@ -19,3 +22,12 @@ class WaitReason(StrEnum):
 
     AT_CAPACITY = "at_capacity"
     UNSERVED_QUEUE = "unserved_queue"
+
+
+class Stillness(Enum):
+    """Whether a triggerer with late deferrals has ended none for the whole grace period."""
+
+    SHOWN = auto()
+    UNKNOWN = auto()
+    """Only watching it for longer can tell."""
+    TOO_SHORT = auto()

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 
 from ti_watchdog import words
+from ti_watchdog.incident import Status
+from ti_watchdog.triggers.advice import advice_for
 from ti_watchdog.triggers.evidence import OrphanEvidence
 from ti_watchdog.triggers.terms import CLEARED, OrphanCause
 from ti_watchdog.view import Fact, IncidentView, Moment, job_facts, known
@@ -14,6 +16,9 @@ TERMS: dict[str, str] = {
     OrphanCause.UNREFERENCED_TRIGGER: "nothing uses the trigger",
     OrphanCause.UNOWNED_TRIGGER: "no live triggerer runs the trigger",
     OrphanCause.OVERDUE_TIMEOUT: "deferred past its time-out",
+    OrphanCause.NO_DAG_VERSION: "the task has no DAG version",
+    OrphanCause.TASK_NOT_IN_DAG_VERSION: "the task is not in its DAG version",
+    OrphanCause.STALLED_TRIGGERER: "the triggerer is alive, but no deferral ends",
 }
 
 
@@ -30,7 +35,8 @@ class OrphanView(IncidentView[OrphanEvidence]):
         return known(
             ("Trigger", found["trigger_id"]),
             ("Class", trigger and trigger["classpath"]),
-            ("Triggerer", trigger and (trigger["triggerer_id"] or "none")),
+            *self._triggerer_facts(),
+            *self._stall_facts(),
             ("Queue", trigger and trigger["queue"]),
             ("Team", trigger and trigger["team_name"]),
             ("Task state", task and words.state(task["state"])),
@@ -39,7 +45,14 @@ class OrphanView(IncidentView[OrphanEvidence]):
             *job_facts(found["jobs"]),
         )
 
+    def advice(self) -> list[str]:
+        """Today's, as a stored incident may have none."""
+        is_over = self.incident.status is Status.RESOLVED
+        return advice_for(self.incident.cause, self.evidence["reason"], is_over)
+
     def thing(self) -> str:
+        if "stall" in self.evidence and (triggerer := self.evidence.get("triggerer")):
+            return words.joined(f"triggerer {triggerer['id']}", triggerer["hostname"])
         trigger_id = self.evidence["trigger_id"]
         return f"trigger {trigger_id}" if trigger_id else super().thing()
 
@@ -48,3 +61,21 @@ class OrphanView(IncidentView[OrphanEvidence]):
         yield trigger and trigger["created_at"], "The trigger was created"
         yield task and task["trigger_timeout"], "The time-out is due"
         yield self.evidence["first_seen_at"], "First seen in this condition"
+
+    def _triggerer_facts(self) -> Iterator[tuple[str, str | int | None]]:
+        trigger, triggerer = self.evidence["trigger"], self.evidence.get("triggerer")
+        if not (triggerer and triggerer["is_owner"]):
+            yield "Triggerer", trigger and (trigger["triggerer_id"] or "none")
+        if triggerer:
+            label = "Triggerer" if triggerer["is_owner"] else "Last triggerer"
+            yield label, words.joined(f"job {triggerer['id']}", triggerer["hostname"])
+            yield "Its last heartbeat", words.moment(triggerer["last_heartbeat_at"])
+            yield "It ended", words.moment(triggerer["ended_at"])
+
+    def _stall_facts(self) -> Iterator[Fact]:
+        if stall := self.evidence.get("stall"):
+            yield "Deferrals", f"{stall['deferrals']:,}, of which {stall['late']:,} are late"
+            for late in stall["oldest_late"]:
+                name = f"{late['dag_id']} / {late['run_id']} / {late['task_id']}"
+                since, usual = words.moment(late["deferred_at"]), late["usual_seconds"]
+                yield "Late", f"{name}, since {since}, usually within {usual:,.0f} s"
