@@ -202,6 +202,7 @@ def triggers():
         "Orphans by cause",
         "Zero on a healthy Airflow.",
         query("max by (cause) (@orphaned_triggers)", "{{cause}}"),
+        query("max(@stalled_triggerers)", "stalled_triggerer"),
         width=6,
     )
     yield graph(
@@ -211,9 +212,10 @@ def triggers():
         width=6,
     )
     yield graph(
-        "Oldest deferral",
-        "How long the longest-deferred task has waited.",
-        query("max(@oldest_deferral_seconds)", "age"),
+        "Longest waits",
+        "Of a task that is deferred, and of one that has resumed and not started.",
+        query("max(@oldest_deferral_seconds)", "deferred"),
+        query("max(@oldest_resumed_seconds)", "resumed, not started"),
         unit="s",
         width=6,
     )

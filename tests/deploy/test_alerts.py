@@ -116,6 +116,7 @@ STORIES = {
             *lost(ALWAYS, confidence="suspected", outcome="silent_success"),
             series("orphaned_triggers", "0x120", cause="unowned_trigger"),
             series("orphaned_triggers", ALWAYS, cause="stale_trigger_id"),
+            series("stalled_triggerers", "0x120"),
             series("oldest_lock_wait_seconds", "3x120"),
         ],
         {range(30): []},
@@ -250,6 +251,27 @@ STORIES = {
             range(5, 20): ['alertname="AirflowDeferredTasksStranded", cause="unowned_trigger"'],
             26: [],
         },
+    ),
+    "rows that no triggerer will start are stranded too": (
+        [
+            *watchdog(),
+            series("orphaned_triggers", "0x4 12x4 0x20", cause="no_dag_version"),
+            series("orphaned_triggers", "0x19 1x9", cause="task_not_in_dag_version"),
+        ],
+        {
+            4: [],
+            5: ['alertname="AirflowDeferredTasksStranded", cause="no_dag_version"'],
+            16: [],
+            20: ['alertname="AirflowDeferredTasksStranded", cause="task_not_in_dag_version"'],
+        },
+    ),
+    "a stalled triggerer fires once for two copies, through a restart, and ends": (
+        [
+            *watchdog(),
+            series("stalled_triggerers", "0x4 1x4 stale"),
+            series("stalled_triggerers", "0x6 1x2 _x1 0 1x7 0x20", "b"),
+        ],
+        {4: [], range(5, 20): ['alertname="AirflowTriggererStalled"'], 26: []},
     ),
     "a long lock wait fires and ends": (
         [*watchdog(), series("oldest_lock_wait_seconds", "0x4 45 0x20")],

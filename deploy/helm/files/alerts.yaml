@@ -164,7 +164,7 @@ groups:
           max by (cluster, namespace, job, cause) (
             max_over_time(airflow_watchdog_orphaned_triggers{
               job=~".+",
-              cause=~"dangling_trigger_id|deferred_without_trigger|unowned_trigger|overdue_timeout"
+              cause=~"dangling_trigger_id|deferred_without_trigger|unowned_trigger|overdue_timeout|no_dag_version|task_not_in_dag_version"
             }[5m])
           ) > 0
         labels:
@@ -173,6 +173,21 @@ groups:
           summary: Deferred tasks are waiting for something that will not come.
           description: "{{ $value }} orphan(s) of cause {{ $labels.cause }} outlasted their grace period."
           runbook_url: docs/runbooks.md#airflowdeferredtasksstranded
+
+      # The window bridges a restart that loses the state, after which the stall is found anew.
+      - alert: AirflowTriggererStalled
+        expr: |
+          max by (cluster, namespace, job) (
+            max_over_time(airflow_watchdog_stalled_triggerers{job=~".+"}[5m])
+          ) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: A triggerer sends heartbeats, but its deferrals have stopped ending.
+          description: >-
+            {{ $value }} triggerer(s) hold deferrals that have waited far longer than usual.
+            `ti-watchdog incidents list --group stalled_triggerer --status open` names them.
+          runbook_url: docs/runbooks.md#airflowtriggererstalled
 
       - alert: AirflowLongLockWait
         expr: |
