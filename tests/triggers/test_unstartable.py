@@ -1,4 +1,4 @@
-"""Deferred rows that no triggerer will start, on the releases where that is so."""
+"""Rows whose triggers no triggerer will start, on the releases where that is so."""
 
 from datetime import timedelta
 
@@ -83,6 +83,31 @@ def test_a_row_that_is_not_deferred_needs_no_version(misfits):
     waiting(airflow, add_triggerer(airflow))
 
     assert opened(watch) == audited(watch) == []
+
+
+@pytest.mark.parametrize("flavor", ["sqlite", "mysql-8.0", "postgresql"])
+def test_a_removed_row_ends_triggerers_for_as_long_as_it_holds_its_trigger(misfits, flavor):
+    airflow, watch = misfits(flavor, poll={"interval": "5s"})
+    assert opened(watch) == [NO_VERSION, NOT_IN_VERSION]
+    airflow.sql("UPDATE task_instance SET state = 'removed'")
+    watch.poll(*["triggers"] * 6)
+
+    (lasting,) = watch.incidents(Kind.ORPHANED, "open")
+    assert (lasting.cause, lasting.occurrence) == (NOT_IN_VERSION, 1)
+    assert audited(watch).count(NOT_IN_VERSION) == 1
+    airflow.sql("UPDATE task_instance SET trigger_id = NULL")
+    assert opened(watch) == []
+
+
+def test_a_task_that_has_just_been_taken_out_of_its_dag_raises_nothing(stage):
+    airflow, watch = stage()
+    run = waiting(airflow, add_triggerer(airflow))
+    airflow.publish("chain", without_task(airflow.sample("chain"), "wait"))
+    # Until the triggerer's next clean-up.
+    trigger_id = run.rows["wait", -1].trigger_id
+    run.set("wait", "removed", trigger_id=trigger_id, dag_version_id=airflow.versions["chain"].id)
+
+    assert opened(watch) == []
 
 
 def test_a_document_that_cannot_be_read_accuses_no_task(misfits):

@@ -30,11 +30,11 @@ RUNS_AGAIN = (
     "a job or a query, make sure first that doing so twice is safe."
 )
 BEFORE_A_RESTART = (
-    "Before you restart a triggerer, mend any open orphan whose cause is no_dag_version or "
-    "task_not_in_dag_version: on some releases such a row ends each triggerer that takes it."
+    "Before you start or restart a triggerer, mend any open orphan whose cause is no_dag_version "
+    "or task_not_in_dag_version: on some releases such a row ends each triggerer that takes it."
 )
 NEVER_DELETE = "Never delete from the trigger table by hand: that deletes any task waiting on it."
-NO_TASK_WAITS = "No task waits because of this."
+NO_TASK_WAITS = "By itself this keeps no task waiting."
 CLEAR = Remedy("Clear the task, without its downstream tasks, so that it defers anew.", ALL_TRIED)
 CLEAN_UP = Remedy(
     "Start a triggerer if none runs: it cleans this up by itself. "
@@ -51,11 +51,16 @@ ADVICE: dict[str, tuple[str | Remedy, ...]] = {
     OrphanCause.DANGLING_TRIGGER_ID: (
         RUNS_AGAIN,
         CLEAR,
+        Remedy(
+            "If the clear fails with a server error, as it does on Airflow 3.3.1 with MySQL, set "
+            "this one row's trigger_id to NULL in the task_instance table, and clear it again.",
+            ("3.3.1",),
+        ),
         "A foreign key should prevent this, so find what switched foreign keys off. "
         "It is often a restore.",
     ),
     OrphanCause.DEFERRED_WITHOUT_TRIGGER: (RUNS_AGAIN, CLEAR),
-    OrphanCause.STALE_TRIGGER_ID: (NO_TASK_WAITS, CLEAN_UP, NEVER_DELETE),
+    OrphanCause.STALE_TRIGGER_ID: (NO_TASK_WAITS, BEFORE_A_RESTART, CLEAN_UP, NEVER_DELETE),
     OrphanCause.UNREFERENCED_TRIGGER: (NO_TASK_WAITS, CLEAN_UP, NEVER_DELETE),
     OrphanCause.UNOWNED_TRIGGER: (
         "Read the triggerer's log for why its heartbeats stopped. From Airflow 3.2.2 on, "
@@ -89,7 +94,13 @@ ADVICE: dict[str, tuple[str | Remedy, ...]] = {
     OrphanCause.TASK_NOT_IN_DAG_VERSION: (
         "Do not restart a triggerer until this is mended. On Airflow 3.3.0 and 3.3.1 each one "
         "that takes this trigger exits, which holds up all its other triggers.",
-        Remedy(f"{NEW_VERSION} If that version lacks the task, it is marked removed.", ("3.3.1",)),
+        Remedy(f"{NEW_VERSION} That version must have the task.", ("3.3.1",)),
+        Remedy(
+            "If the task was taken out of the DAG on purpose, the scheduler marks it removed, but "
+            "its row goes on ending triggerers. Once it is no longer deferred, set this one row's "
+            "trigger_id to NULL in the task_instance table, as the triggerer's clean-up would.",
+            ("3.3.1",),
+        ),
         Remedy(
             "A run that is pinned to a bundle version is not moved. If the latest version has the "
             "task, clear the task with run_on_latest_version, which moves the run to that code. "

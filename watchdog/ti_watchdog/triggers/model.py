@@ -95,5 +95,10 @@ class Survey:
     """By trigger, the time-outs that may pass before the next poll."""
 
     @property
+    def held_by_undeferred(self) -> set[int]:
+        """Ids that rows still hold after their deferrals."""
+        return {row.trigger_id for row in self.rows if row.trigger_id and row.state != "deferred"}
+
+    @property
     def live_triggerers(self) -> set[int]:
         return {job.id for job in self.jobs if job.component == "triggerer"}

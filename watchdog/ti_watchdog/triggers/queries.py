@@ -46,7 +46,7 @@ SELECT COUNT(*), {packed} FROM task_instance ti {index} {regions}
 {join} dag_run dr ON dr.dag_id = ti.dag_id AND dr.run_id = ti.run_id
 WHERE {condition} AND {live}
 """
-"""When those numbers do not add up, or an orphan is reported: the rows in question."""
+"""When those numbers do not add up, in a review, and to report an orphan: the rows in question."""
 
 NOT_DEFERRED = "ti.trigger_id IS NOT NULL AND (ti.state IS NULL OR ti.state <> 'deferred')"
 TROUBLED = """
@@ -188,14 +188,13 @@ def triggerers_heard_since(source: Source, since: datetime) -> list[Triggerer]:
     return sorted(map(_triggerer, source.rows(sql, since=since)))
 
 
-def deferred_rows(source: Source, condition: str, **parameters: object) -> list[TaskRow]:
-    condition = f"ti.state = 'deferred' AND {condition}"
-    return list(map(_row, _rows(source, condition, source.schema.using_state_index, **parameters)))
+def rows_where(source: Source, condition: str, index: str, **parameters: object) -> list[TaskRow]:
+    return list(map(_row, _rows(source, condition, index, **parameters)))
 
 
 def rows_holding(snapshot: Snapshot, ids: Collection[int]) -> dict[int | None, TaskRow]:
-    rows = _rows(snapshot, HOLDING, snapshot.schema.using("ti_trigger_id"), ids=list(ids))
-    return {row.trigger_id: row for row in map(_row, rows)}
+    rows = rows_where(snapshot, HOLDING, snapshot.schema.using("ti_trigger_id"), ids=list(ids))
+    return {row.trigger_id: row for row in rows}
 
 
 def _triggerer(row: Sequence[Any]) -> Triggerer:

@@ -48,13 +48,8 @@ class Reviewer:
     def review(self, survey: Survey) -> Review:
         with self._database.reading() as source:
             resumed_at = oldest_resumed(source)
-            orphans: list[Orphan] = []
-            is_complete = True
-            if survey.deferred:
-                release = identify_release(source.schema, self._release)
-                orphans, is_complete = self._unstartable.find(source, release)
-                # A row that has no trigger is an orphan of another cause.
-                orphans = [each for each in orphans if each.trigger_id in survey.triggers]
+            release = identify_release(source.schema, self._release)
+            orphans, is_complete = self._unstartable.find(source, survey, release)
             if is_complete:
                 unstartable = {each.trigger_id for each in orphans}
                 stalls, is_complete = self._stalls.find(source, survey, unstartable)
@@ -101,10 +96,13 @@ class PacedReviews:
         """Those of the last review that this poll does not show to be over."""
         if (last := self._last) is None:
             return []
+        held = survey.held_by_undeferred
 
         def lasts(orphan: Orphan) -> bool:
             if orphan.stall is None:
-                return orphan.trigger_id in survey.awaited
+                outlasts_the_deferral = orphan.cause is OrphanCause.TASK_NOT_IN_DAG_VERSION
+                is_held = outlasts_the_deferral and orphan.trigger_id in held
+                return is_held or orphan.trigger_id in survey.awaited
             job = orphan.stall.triggerer.id
             has_moved = self._reviewer.progress.has_ended_one(job, last.at)
             return job in survey.live_triggerers and not has_moved

@@ -1,4 +1,4 @@
-"""Deferred rows whose triggers no triggerer will start, because of their DAG versions."""
+"""Rows whose triggers no triggerer will start, because of their DAG versions."""
 
 import math
 from collections import defaultdict
@@ -19,27 +19,28 @@ from ti_watchdog.metadb.serialized_dags import (
 )
 from ti_watchdog.metadb.source import Source
 from ti_watchdog.triggers.detector import Orphan
-from ti_watchdog.triggers.queries import deferred_rows
+from ti_watchdog.triggers.model import Survey, TaskRow
+from ti_watchdog.triggers.queries import NOT_DEFERRED, rows_where
 from ti_watchdog.triggers.terms import OrphanCause
 
 # From `jobs/triggerer_job_runner.py`. Other releases start such a trigger like any other.
-AFFECTED = {
-    # The triggerer exits on 3.1.0 and 3.1.1, and skips the trigger from 3.1.2 on.
-    OrphanCause.NO_DAG_VERSION: Release((3, 1, 0), None),
-    # The triggerer exits, and so starts none of the triggers that it took with this one.
-    OrphanCause.TASK_NOT_IN_DAG_VERSION: Release((3, 3, 0), (3, 3, 2)),
-}
+NEEDS_A_VERSION = Release((3, 1, 0), None)
+"""The triggerer exits on 3.1.0 and 3.1.1, and skips the trigger from 3.1.2 on."""
+NEEDS_THE_TASK = Release((3, 3, 0), (3, 3, 2))
+"""The triggerer exits, and so starts none of the triggers that it took with this one."""
+
 DOCUMENTS_PER_REVIEW = 20
 UNUSED_VERSION_SECONDS = 3600
 
-DEFERRED_TASKS = """
+TASKS = """
 SELECT COUNT(*), {packed} FROM (
     SELECT DISTINCT ti.dag_version_id, ti.task_id FROM task_instance ti {index}
-    WHERE ti.state = 'deferred' AND {live} {only}) deferred
+    WHERE {condition} AND {live}) tasks
 """
-"""In each review, from Airflow 3.1 on: the tasks that are deferred, with their DAG versions."""
+"""In each review, on Airflow 3.3: the tasks that hold triggers, with their DAG versions."""
 
-WITHOUT_VERSION = "ti.dag_version_id IS NULL"
+DEFERRED = "ti.state = 'deferred'"
+WITHOUT_VERSION = f"{DEFERRED} AND ti.dag_version_id IS NULL"
 OF_TASKS = "ti.dag_version_id = :version AND ti.task_id IN :tasks"
 
 
@@ -56,19 +57,30 @@ class UnstartableFinder:
         )
         """By version and hash, as Airflow can rewrite a version. None if it cannot be read."""
 
-    def find(self, source: Source, release: Release) -> Unstartable:
-        causes = {cause for cause, affected in AFFECTED.items() if release.overlaps(affected)}
-        if not causes:
-            return Unstartable([], True)
-        by_version = _deferred_tasks(source, OrphanCause.TASK_NOT_IN_DAG_VERSION in causes)
-        orphans = []
-        if by_version.pop("", None):
-            orphans += _orphans(source, OrphanCause.NO_DAG_VERSION, WITHOUT_VERSION)
-        absent, is_complete = self._absent_tasks(source, by_version)
-        for version, tasks in absent.items():
-            cause = OrphanCause.TASK_NOT_IN_DAG_VERSION
-            orphans += _orphans(source, cause, OF_TASKS, version=version, tasks=sorted(tasks))
+    def find(self, source: Source, survey: Survey, release: Release) -> Unstartable:
+        orphans, is_complete = [], True
+        if survey.deferred and release.overlaps(NEEDS_A_VERSION):
+            rows = rows_where(source, WITHOUT_VERSION, source.schema.using_state_index)
+            orphans += _orphans(OrphanCause.NO_DAG_VERSION, rows, survey)
+        if release.overlaps(NEEDS_THE_TASK):
+            rows, is_complete = self._not_in_their_versions(source, survey)
+            orphans += _orphans(OrphanCause.TASK_NOT_IN_DAG_VERSION, rows, survey)
         return Unstartable(orphans, is_complete)
+
+    def _not_in_their_versions(self, source: Source, survey: Survey) -> tuple[list[TaskRow], bool]:
+        holders = {DEFERRED: source.schema.using_state_index} if survey.deferred else {}
+        # A row that is marked `removed` keeps its trigger until a triggerer cleans up, and each
+        # triggerer exits over that row before it gets so far.
+        if survey.held_by_undeferred:
+            holders[NOT_DEFERRED] = source.schema.using("ti_trigger_id")
+        rows, is_complete = [], True
+        for condition, index in holders.items():
+            absent, are_all = self._absent_tasks(source, _tasks(source, condition, index))
+            is_complete &= are_all
+            of_tasks = f"{condition} AND {OF_TASKS}"
+            for version, tasks in absent.items():
+                rows += rows_where(source, of_tasks, index, version=version, tasks=sorted(tasks))
+        return rows, is_complete
 
     def _absent_tasks(
         self, source: Source, by_version: dict[str, set[str]]
@@ -92,13 +104,13 @@ class UnstartableFinder:
         return absent, unread <= DOCUMENTS_PER_REVIEW
 
 
-def _deferred_tasks(source: Source, with_versions: bool) -> dict[str, set[str]]:
-    """By DAG version, which is empty for the rows that have none."""
-    sql = DEFERRED_TASKS.format(
+def _tasks(source: Source, condition: str, index: str) -> dict[str, set[str]]:
+    """By DAG version."""
+    sql = TASKS.format(
         packed=pack(source, text_or_empty("dag_version_id"), "task_id"),
-        index=source.schema.using_state_index,
+        index=index,
+        condition=f"{condition} AND ti.dag_version_id IS NOT NULL",
         live=source.schema.live(),
-        only="" if with_versions else f"AND {WITHOUT_VERSION}",
     )
     by_version = defaultdict(set)
     for record in read_packed(source, sql):
@@ -107,11 +119,10 @@ def _deferred_tasks(source: Source, with_versions: bool) -> dict[str, set[str]]:
     return by_version
 
 
-def _orphans(
-    source: Source, cause: OrphanCause, condition: str, **parameters: object
-) -> list[Orphan]:
-    rows = deferred_rows(source, condition, **parameters)
-    return [Orphan(cause, row.trigger_id, row) for row in rows if row.trigger_id]
+def _orphans(cause: OrphanCause, rows: list[TaskRow], survey: Survey) -> list[Orphan]:
+    """A row without a trigger is an orphan of another cause."""
+    by_trigger = {row.trigger_id: row for row in rows if row.trigger_id in survey.triggers}
+    return [Orphan(cause, trigger_id, row) for trigger_id, row in by_trigger.items()]
 
 
 def _task_ids_in(document: Document) -> frozenset[str] | None:
