@@ -17,7 +17,7 @@ from tests.support.processes import Process, request, wait_for
 from tests.support.servers import HOST, free_port
 
 DAGS = Path(__file__).with_name("dags")
-MODULES_FOR_DAGS = ("steps.py", "shapes.py", "editions.py")
+MODULES_FOR_DAGS = ("steps.py", "shapes.py", "editions.py", "gates.py")
 PATIENCE_SECONDS = 300
 USER = "operator"
 PASSWORD = "CANARY-api-password"
@@ -54,6 +54,7 @@ class Stack:
         self._dag_files = dag_files
         self._stopping = threading.Event()
         self._changing = threading.Lock()
+        self._left_stopped = set()
         settings = {
             "core__dags_are_paused_at_creation": False,
             "core__min_serialized_dag_update_interval": 0,
@@ -147,7 +148,7 @@ class Stack:
         while not self._stopping.wait(1):
             with self._changing:
                 for name, process in self._components.items():
-                    if not process.is_running:
+                    if not process.is_running and name not in self._left_stopped:
                         self.restarts[name] += 1
                         process.stop()
                         process.start()
@@ -160,6 +161,19 @@ class Stack:
             for process in self._components.values():
                 process.start()
         self._wait_for_api()
+
+    @contextlib.contextmanager
+    def without(self, component):
+        """Stop it on purpose, and start it again afterwards."""
+        with self._changing:
+            self._left_stopped.add(component)
+            self._components[component].stop()
+        try:
+            yield
+        finally:
+            with self._changing:
+                self._components[component].start()
+                self._left_stopped.remove(component)
 
     def _wait_for_api(self):
         self.wait(lambda: request(f"{self._api_url}/version")[0] == 200, "the API")
