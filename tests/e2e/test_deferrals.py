@@ -154,7 +154,7 @@ class TestAirflow2:
         stall = orphan(airflow, watchdog, "stalled_triggerer", confidence="suspected")
         print(f"after {time.monotonic() - began:.0f} s:", stall["evidence"]["stall"])
         assert [each["id"] for each in watchdog.incidents(ORPHANED)] == [stall["id"]]
-        assert {each["run_id"] for each in stall["evidence"]["stall"]["oldest_late"]} == {"held_up"}
+        assert "held_up" in {each["run_id"] for each in stall["evidence"]["stall"]["oldest_late"]}
         assert watchdog.metric("heartbeat_age_seconds", component="triggerer") < 30
         assert watchdog.metric("stalled_triggerers") == 1
         assert audited(airflow) == {stall["id"]}

@@ -113,8 +113,11 @@ ADVICE: dict[str, tuple[str | Remedy, ...]] = {
     OrphanCause.STALLED_TRIGGERER: (
         "Check whether what the late tasks wait for has happened. If it has not, they are only "
         "late, and the triggerer needs nothing.",
-        "If it has, a trigger is probably blocking the event loop. Run py-spy dump on the "
-        "triggerer's processes to see which, and mend that trigger's code. This has not been run.",
+        Remedy(
+            "If it has, a trigger is probably blocking the event loop. To see which one needs its "
+            "code mended, run py-spy dump on the triggerer's processes.",
+            (),
+        ),
         BEFORE_A_RESTART,
         Remedy(
             "Restart this triggerer. Its triggers are taken over, and no task needs clearing. "
