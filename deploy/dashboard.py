@@ -246,7 +246,7 @@ def deadlocks():
     )
     yield graph(
         "Lock waits",
-        "Waits on Airflow's tables, and time-outs (error 1205) on the whole server.",
+        "Waits on Airflow's tables, and MySQL's time-outs (error 1205) on the whole server.",
         query("max(@lock_waits)", "waiting"),
         query(events("lock_wait_timeouts_total"), "timed out"),
         width=6,

@@ -40,7 +40,6 @@ def tour(database: Database, state_dir: Path) -> None:
         _deferrals_that_do_not_move(airflow, watch)
         if database.server.dialect != "sqlite":
             watch.poll("deadlocks")
-        if database.server.dialect == "mysql":
             _lock_wait(airflow, watch)
         diagnose(watch.database, watch.settings)
     finally:

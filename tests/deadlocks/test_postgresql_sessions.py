@@ -147,7 +147,7 @@ def test_a_long_wait_is_logged_once_with_its_idle_blocker(collide, watch, is_gra
     assert ("Blocked by an idle transaction" in watcher.page()) == is_granted
     assert SECRET.encode() not in watcher.everything_kept()
 
-    holder.rollback()
+    db.server.administer(f"SELECT pg_terminate_backend({blocker['thread_id']})")  # The runbook's.
     for future in futures:
         future.result()
     watcher.poll()

@@ -200,11 +200,12 @@ groups:
           summary: Airflow is waiting on a database lock.
           description: >-
             A transaction waited {{ $value | humanizeDuration }} for a lock on Airflow's tables.
-            MySQL fails it after innodb_lock_wait_timeout, 50s by default.
+            The log's lock_wait line names the session that blocks it.
           runbook_url: docs/runbooks.md#airflowlonglockwait
 
       # Summed first, so that the first deadlock of a new signature shows as an increase.
       # Those with no report count too: nothing says that they were in another schema.
+      # PostgreSQL counts by database, so there the alert takes the server's own count.
       - record: instance:airflow_watchdog_innodb_deadlocks:total
         expr: |
           sum without (table, signature) (airflow_watchdog_deadlock_reports_total{job=~".+"})
