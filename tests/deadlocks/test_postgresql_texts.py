@@ -102,9 +102,11 @@ def test_another_processs_line_inside_a_report_makes_no_second_deadlock():
 
 
 def test_an_anonymized_report_keeps_quoted_tables_and_hides_the_schema():
-    text = STDERR.replace('"dag_run"', 'payroll."dag_run"').replace("E task_", 'E "payroll".task_')
+    text = STDERR.replace('"dag_run" SET', 'payroll."dag_run" SET dag.deadline=1,').replace(
+        "E task_", 'E "payroll".task_'
+    )
     anonymized = json.dumps(Anonymizer().incident(explain_text(text)[0]).to_json())
-    assert r"UPDATE schema_1.\"dag_run\" SET" in anonymized
+    assert r"UPDATE schema_1.\"dag_run\" SET dag.deadline=" in anonymized
     for name in ("payroll", "chain", "run_0", "admin"):
         assert name not in anonymized
 
@@ -137,12 +139,17 @@ def test_a_traceback_gives_the_losing_statement_and_the_way_to_the_rest(
 
 def test_each_traceback_of_a_log_is_one_deadlock_and_a_repeat_of_its_error_is_none():
     error = MYSQL_TRACEBACK.rpartition("sqlalchemy.exc.OperationalError: ")[2]
+    with_other_values = MYSQL_TRACEBACK.replace("2026-01-01", "2026-01-02")
     found = explained(
         f"[2026-01-05T10:00:03.120+0100] ERROR - Exception\n{MYSQL_TRACEBACK}"
         f"PendingRollbackError: It has been rolled back. Original exception was: {error}"
-        f"[2026-01-05T10:07:00.000+0100] ERROR - Exception\n{MYSQL_TRACEBACK}"
+        f"[2026-01-05T10:00:05.000+0100] INFO - Exited\n{MYSQL_TRACEBACK}"
+        "During handling of the above exception, another exception occurred:\n"
+        f"[2026-01-05T10:00:09.000+0100] ERROR - Exception\n{with_other_values}"
+        f"[2026-01-05T10:07:00.000+0100] ERROR - Exception\n{with_other_values}"
     )
-    assert [each["evidence"]["occurred_at"][11:19] for each in found] == ["09:00:03", "09:07:00"]
+    times = [each["evidence"]["occurred_at"][11:19] for each in found]
+    assert times == ["09:00:03", "09:00:09", "09:07:00"]
 
 
 def test_a_traceback_and_the_servers_report_of_it_are_one_incident():

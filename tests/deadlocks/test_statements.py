@@ -239,6 +239,7 @@ def test_no_value_shows_on_postgresql_however_it_is_quoted_or_cut(parts, quote, 
         ("dag_id = 'etl' AND task_id IN ('a') AND map_index = -1", ("etl", "a", -1)),
         ("dag_id = 'etl' AND task_id IN ('a', 'b') AND map_index IN (2)", ("etl", None, 2)),
         ("dag_id = 'a' OR dag_id = 'b' OR task_id != 'c' OR task_id NOT IN ('d')", (None,) * 3),
+        pytest.param(f"map_index = {'1' * 5000}", (None,) * 3, id="a huge index"),
         ("dag_id = 'my password' AND task_id = $1", (None,) * 3),
     ],
 )

@@ -101,7 +101,9 @@ class Anonymizer:
 
         replaced = _LITERAL.sub(replace, statement)
         schemas = {name: alias for name, alias in names.items() if alias.startswith("schema_")}
-        schemas |= {name: self._alias(Name("schema"), name) for name in _SCHEMA.findall(replaced)}
+        for name in _SCHEMA.findall(replaced):
+            if name not in AIRFLOW_TABLES:  # dag.deadline is a column.
+                schemas[name] = self._alias(Name("schema"), name)
         return re.sub(r'[\w$-]+(?=[`"]?\.)', lambda word: schemas.get(word[0], word[0]), replaced)
 
 

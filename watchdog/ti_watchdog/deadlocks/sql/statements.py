@@ -13,7 +13,7 @@ from ti_watchdog.deadlocks.sql.tokens import Token, tokenize
 # task_instance.task_id = 'load'
 # task_instance.task_id IN ('load', 'merge')
 _KEY_TEST = re.compile(r"\b(dag_id|run_id|task_id|map_index) ?(?:= ?('[^']*'|-?\d+)|IN \(([^()]*))")
-_ONE_VALUE = re.compile(r"'[^']*'|-?\d+")
+_ONE_VALUE = re.compile(r"'[^']*'|-?\d{1,10}")
 
 
 @dataclass(frozen=True, slots=True)
