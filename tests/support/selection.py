@@ -1,4 +1,4 @@
-"""Which tests `--fast` runs, and in what order the workers take the tests."""
+"""Which tests `--fast` and `--after-fast` run, and in what order the workers take the tests."""
 
 import gc
 
@@ -12,6 +12,9 @@ SLOW_FIXTURES = {"mysql_db", "lobby", "collider_on", "oldest"}
 
 def pytest_addoption(parser):
     parser.addoption("--fast", action="store_true", help="no server, no download and no Airflow")
+    parser.addoption(
+        "--after-fast", action="store_true", help="leave out what --fast runs in the same way"
+    )
 
 
 def pytest_configure(config):
@@ -28,18 +31,30 @@ def usual_flavor(pytestconfig):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("fast"):
-        config.hook.pytest_deselected(items=[item for item in items if _is_slow(item)])
-        items[:] = [item for item in items if not _is_slow(item)]
+        _leave_out(_is_slow, config, items)
+    elif config.getoption("after_fast"):
+        _leave_out(_is_the_same_when_fast, config, items)
     for item in items:
         if group := _group(item):
             item.add_marker(pytest.mark.xdist_group(group))
-    # Groups take longest, so they start first.
-    items.sort(key=lambda item: (not _group(item), _group(item)))
+    items.sort(key=_longest_first)
 
 
 def pytest_collection_finish():
     """Else each full garbage collection walks every module and test again."""
     gc.freeze()
+
+
+def _leave_out(is_left_out, config, items):
+    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+    items[:] = [item for item in items if not is_left_out(item)]
+
+
+def _longest_first(item):
+    """Groups, then long cases, then the rest, so that no worker ends long after the others."""
+    if group := _group(item):
+        return 0, group
+    return (1 if item.get_closest_marker("full_size") else 2), ""
 
 
 def _parameters(item):
@@ -52,6 +67,10 @@ def _is_slow(item):
         or _parameters(item).get("flavor", "sqlite") != "sqlite"
         or not SLOW_FIXTURES.isdisjoint(item.fixturenames)
     )
+
+
+def _is_the_same_when_fast(item):
+    return not _is_slow(item) and "usual_flavor" not in item.fixturenames
 
 
 def _group(item):
