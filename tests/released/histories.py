@@ -1,4 +1,4 @@
-"""What happens in three Airflows while a release watches them, to fill its state directory.
+"""What happens in four Airflows while a release watches them, to fill its state directory.
 
 Each history returns the SQL of what happens next, after the daemon has stopped.
 """
@@ -6,6 +6,7 @@ Each history returns the SQL of what happens next, after the daemon has stopped.
 from datetime import timedelta
 
 from tests.support.airflow_db import with_task, without_task
+from tests.support.waits import MINUTE, add_triggerer, waited, waiting
 
 DELETE_TRIGGER_OF = """
 DELETE FROM "trigger" WHERE id IN (
@@ -71,6 +72,8 @@ def with_every_kind_of_incident(airflow, watchdog):
     watchdog.acknowledge("--run", "stranded", "--note", "reloaded by hand")
     watchdog.acknowledge("--group", "stale_trigger_id")
 
+    _work_in_every_state(airflow, watchdog)
+    _unstartable_rows(airflow, triggerer)
     watchdog.lose_the_webhook()
     late.cascade("wait")
     watchdog.stop()
@@ -78,6 +81,8 @@ def with_every_kind_of_incident(airflow, watchdog):
     return [
         DELETE_TRIGGER_OF.format("in_flight", "wait"),
         DELETE_ROW.format("quiet", "publish"),
+        "UPDATE task_instance SET state = 'failed' WHERE run_id = 'back_at_work'"
+        " AND task_id = 'wait'",
         "UPDATE dag_run SET state = 'failed', end_date = updated_at WHERE run_id = 'active'",
         "DELETE FROM dag_run WHERE run_id = 'stranded'",
         "DELETE FROM \"trigger\" WHERE classpath = 'acme.triggers.Forgotten'",
@@ -118,8 +123,34 @@ def with_a_loop(airflow, watchdog):
     return [DELETE_ROW.format("looping", "body.first") + " AND region_index = 2"]
 
 
+def with_a_name_and_a_stall(airflow, watchdog):
+    """Also a run that is too large to judge, and a message that the webhook never takes."""
+    watchdog.settings = {"airflow.name": "prod-eu", "vanished.max_run_rows": 8}
+    airflow.add_job("SchedulerJob")
+    triggerer = add_triggerer(airflow)
+    waited(airflow, MINUTE)
+    waiting(airflow, triggerer)
+    refused, taken, in_flight = (
+        airflow.start_run("chain", run_id) for run_id in ("refused", "taken", "in_flight")
+    )
+    for run in (refused, taken, in_flight):
+        run.succeed("extract")
+        run.set("wait", "running")
+    large = airflow.start_run("mapped", "large")
+    large.produce("make", 12)
+    large.expand("wait", 12)
+    watchdog.start()
+
+    large.cascade("wait", 5)
+    watchdog.give_up_a_message(lambda: refused.cascade("wait"), lambda: taken.cascade("wait"))
+    watchdog.stop()
+    watchdog.acknowledge("--run", "taken")
+    return [DELETE_ROW.format("in_flight", "wait")]
+
+
 HISTORIES = {
     "2.11.2": with_a_delete_in_the_ui,
+    "3.2.0": with_a_name_and_a_stall,
     "3.3.1": with_every_kind_of_incident,
     "3.4.1": with_a_loop,
 }
@@ -158,6 +189,50 @@ def _orphans(airflow, triggerer):
     airflow.add_trigger(classpath="acme.triggers.Forgotten")
     airflow.database.execute_unchecked([f'DELETE FROM "trigger" WHERE id = {dangling}'])
     return airflow.add_trigger()
+
+
+def _unstartable_rows(airflow, triggerer):
+    def pin_to_wrong_versions():
+        lacking = airflow.publish("unstartable", without_task(airflow.sample("chain"), "wait"))
+        airflow.publish("unstartable", airflow.sample("chain"))
+        run = waiting(airflow, triggerer, 10 * MINUTE, ("extract", "wait"), "unstartable")
+        for task, version in (("extract", None), ("wait", lacking.id)):
+            run.tables.update(
+                "task_instance", {"id": run.rows[task, -1].id}, dag_version_id=version
+            )
+
+    airflow.together(pin_to_wrong_versions)
+
+
+def _work_in_every_state(airflow, watchdog):
+    """Rows that come back, and one that had finished before it was deleted."""
+    stories = ("at_work", "and_done", "too_late", "and_failed", "and_acknowledged")
+    returning = [airflow.start_run("chain", f"back_{story}") for story in stories]
+    at_work, done, too_late, *failing = returning
+    finished = airflow.start_run("chain", "record_only")
+    for run in (*returning, finished):
+        run.succeed("extract")
+    finished.succeed()
+    watchdog.catch_up()
+    for run in returning:
+        run.cascade("wait")
+    too_late.succeed("publish")
+    finished.delete_row("wait")
+    watchdog.catch_up()
+    for run in returning:
+        run.add_rows([("wait", -1)])
+    watchdog.catch_up()
+    at_work.set("wait", "running")
+    done.succeed("wait", "publish")
+    done.finish()
+    too_late.succeed("wait")
+    too_late.finish()
+    for run in failing:
+        run.set("wait", "failed")
+        run.set("publish", "upstream_failed")
+        run.finish("failed")
+    watchdog.catch_up()
+    watchdog.acknowledge("--run", "back_and_acknowledged")
 
 
 def _suspected_loss(airflow):

@@ -12,16 +12,28 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.deploy.charts import render
 from tests.released.pinned import catch_up
+from tests.support.servers import execute
 
 TOKEN = "token-of-the-pages"
 FREE_LABELS = ("version", "python")
+# How the guard's search begins, by which the watchdog knows it in MySQL's statement digests.
+GUARDS_SEARCHES = [
+    f"SELECT id AS ti_guard_{process} FROM `trigger` AS ti_guard"
+    for process in ("triggerer", "scheduler")
+]
 ROUTES = (
     "/metrics",
     "/healthz",
     "/readyz",
     "/",
     "/?kind=vanished&status=open",
+    "/?work=failed",
+    "/?status=misspelt",
+    "/runs",
+    "/runs?dag=map*",
+    "/runs?page=2",
     "/incidents/{id}",
+    "/incidents/{id:.10}",
     "/incidents/v-00000000000000000000",
     "/api/v1/incidents",
     "/api/v1/incidents?limit=2",
@@ -33,7 +45,13 @@ ROUTES = (
     "/api/v1/incidents?group=unowned_trigger",
     "/api/v1/incidents?since=48h",
     "/api/v1/incidents?until=2020-01-01",
+    "/api/v1/incidents?since=2+days",
+    "/api/v1/incidents?since=6M",
+    "/api/v1/incidents?work=running,done",
+    "/api/v1/incidents?work=failed,children_not_rerun",
+    "/api/v1/incidents?work=misspelt",
     "/api/v1/incidents/{id}",
+    "/api/v1/incidents/{id:.10}",
     "/api/v1/incidents/v-00000000000000000000",
 )
 COMMAND_LINES = (
@@ -45,6 +63,18 @@ COMMAND_LINES = (
     "audit --db-url {airflow} --since all",
     "audit --db-url {airflow} --since all --dag timed",
     "audit --db-url {nowhere}",
+    "audit --db-url {airflow} --since 6M",
+    "recover --db-url {airflow} --state-dir {state}",
+    "recover --db-url {airflow} --state-dir {state} --since all --format json",
+    "recover --db-url {airflow} --state-dir {state} --dag mapped --run silent",
+    "recover --db-url {airflow} --state-dir {state} --run quiet",
+    "recover --db-url {airflow} --state-dir {state} --run record_only",
+    "recover --db-url {airflow} --state-dir {state} --run stranded",
+    "recover --db-url {airflow} --state-dir {state} v-00000000000000000000",
+    "recover --db-url {airflow} --state-dir {state} --apply",
+    "recover --db-url {airflow} --state-dir {state} --max-parallel 0",
+    "recover --db-url {airflow} --state-dir {state}/no-such-directory",
+    "recover --db-url {nowhere} --state-dir {state}",
     "doctor --db-url {airflow}",
     "doctor --db-url {nowhere}",
     "deadlocks {deadlock}",
@@ -52,8 +82,11 @@ COMMAND_LINES = (
     "incidents list --state-dir {state}",
     "incidents list --state-dir {state}/no-such-directory",
     "incidents list --state-dir {state} --status misspelt",
+    "incidents list --state-dir {state} --work failed",
     "incidents show --state-dir {state} v-00000000000000000000",
     "incidents export --state-dir {state}",
+    "incidents export --state-dir {state} -o {state}/report.txt",
+    "incidents export --state-dir {state} -o {state}/report.pdf",
     "incidents ack --state-dir {state}",
     "incidents ack --state-dir {state} --all",
 )
@@ -101,6 +134,8 @@ def field_types(document):
 
 def metrics(site, database):
     """Each metric's type and labels, and the labels' values, while it watches this database."""
+    if database.server.dialect == "mysql":
+        execute(database.engine, GUARDS_SEARCHES)
     with site.daemon(url=database.reader_url) as daemon:
         catch_up(daemon)
         if database.server.dialect != "sqlite":

@@ -16,6 +16,7 @@ from pathlib import Path
 from tests.deploy.charts import EVERYTHING_ON
 from tests.released import interface
 from tests.released.histories import HISTORIES
+from tests.released.interruptions import LOSSES, interrupt_recover
 from tests.released.pinned import RICHEST, SETTINGS, Site, by_id, catch_up, read_lines
 from tests.support.airflow_db import Airflow
 from tests.support.collisions import Collider, add_overdue_deferred_task
@@ -78,9 +79,11 @@ class Watchdog:
         self._receiver = receiver
         self._stack = stack
         self.url = None
+        self.settings = {}
+        """The site's own, which are pinned with it."""
 
-    def start(self, settings=()):
-        settings = SETTINGS | {"export.webhook.url": self._receiver.url, **dict(settings)}
+    def start(self):
+        settings = SETTINGS | self.settings | {"export.webhook.url": self._receiver.url}
         daemon = Daemon(self.url, self._state_dir, settings, **self._release.variables)
         self._daemon = self._stack.enter_context(daemon)
         self.catch_up()
@@ -91,6 +94,24 @@ class Watchdog:
     def acknowledge(self, *filters):
         arguments = ("--state-dir", self._state_dir, "--by", "on-call", *filters)
         assert "is acknowledged" in self._release.output("incidents", "ack", *arguments)
+
+    def give_up_a_message(self, first_loss, second_loss):
+        """The webhook refuses the message about the first for good, and takes the other."""
+        refused = []
+
+        def judge(body):
+            ids = json.loads(body)["incident_ids"]
+            refused[:] = refused or ids
+            return 422 if ids == refused else 200
+
+        self.stop()
+        self.start()
+        self._daemon.expect("undelivered_changes", 0)
+        self._receiver.judge = judge
+        first_loss()
+        self._daemon.expect("refused_messages_total", 1)
+        second_loss()
+        self._daemon.expect("dropped_messages_total", 1)
 
     def lose_the_webhook(self):
         """A restart first, as stopping sends the messages that are held back."""
@@ -133,13 +154,30 @@ def record_state(release, folder, airflow_release, servers):
             text = watchdog.see_a_deadlock(servers["mysql-8.0"])
             (folder.parent / "deadlock.txt").write_text(text)
         while_down = HISTORIES[airflow_release](airflow, watchdog)
-    write_lines(folder / "stopped-at.txt", [datetime.now(UTC).isoformat()])
+    record_airflow(folder, airflow)
+    if watchdog.settings:
+        write_json(folder / "settings.json", watchdog.settings)
     write_lines(folder / "state.sql", dump_state(state_dir / "state.sqlite3"))
-    write_lines(folder / "airflow.sql", dump_rows(airflow.database.engine.url.database))
     write_lines(folder / "while-down.sql", (" ".join(each.split()) + ";" for each in while_down))
     for name, options in EXPORTS.items():
         exported = release.output("incidents", "export", "--state-dir", state_dir, *options)
         (folder / name).write_text(exported)
+
+
+def record_airflow(folder, airflow):
+    write_lines(folder / "stopped-at.txt", [datetime.now(UTC).isoformat()])
+    write_lines(folder / "airflow.sql", dump_rows(airflow.database.engine.url.database))
+
+
+def record_interruption(release, folder, airflow_release, sqlite):
+    state_dir = Path(tempfile.mkdtemp(dir=release.scratch))
+    airflow = Airflow(sqlite.create_database(airflow_release))
+    interrupt_recover(airflow, state_dir, release.scratch, **release.variables)
+    shutil.copytree(state_dir / "recover", folder / "recover", ignore=lambda *_: ["lock"])
+    record_airflow(folder, airflow)
+    with release.site(folder, sqlite) as site:
+        site.restore_notes()
+        write_json(folder / "plans.json", site.recover()[1])
 
 
 def record_sequels(release, folder, sqlite):
@@ -237,6 +275,9 @@ def main(revision):
             (folder := pinned / f"airflow-{airflow_release}").mkdir()
             record_state(release, folder, airflow_release, servers)
             record_sequels(release, folder, servers["sqlite"])
+        for airflow_release in LOSSES:
+            folder = pinned / "interrupted" / f"airflow-{airflow_release}"
+            record_interruption(release, folder, airflow_release, servers["sqlite"])
         explained = release.cli("deadlocks", pinned / "deadlock.txt", "--format", "json")
         write_incidents(pinned / "deadlock.jsonl", json.loads(explained.stdout))
         record_interface(release, pinned, servers)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shutil
 import sqlite3
 import time
 from datetime import datetime, timedelta
@@ -15,6 +16,8 @@ from tests.support.servers import execute
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
 SITES = [site for release in RELEASES for site in sorted(release.glob("airflow-*"))]
+INTERRUPTED = [site for release in RELEASES for site in sorted(release.glob("interrupted/*"))]
+"""Each has the note of a `recover --apply` that was killed, and no state file."""
 RICHEST = "3.3.1"
 """The Airflow release whose site has every kind of incident."""
 DOWNTIME = timedelta(minutes=10)
@@ -34,7 +37,8 @@ SETTINGS = {
 TIME = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+Z")
 STORED_METRICS = re.compile(
     r"^airflow_watchdog_(\w*vanished\w*|explained\w*|orphaned\w*|watched\w*|database_rewinds\w*"
-    r"|deadlock_reports\w*|uncaptured\w*|other_schema\w*)(\{.*\})? (\S+)$",
+    r"|deadlock_reports\w*|uncaptured\w*|other_schema\w*|damaged\w*|unsettled\w*"
+    r"|stalled\w*|refused\w*|\w*dropped\w*|deployment\w*)(\{.*\})? (\S+)$",
     re.MULTILINE,
 )
 
@@ -68,6 +72,12 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def state_format(release):
+    dump = (release / f"airflow-{RICHEST}" / "state.sql").read_text()
+    # PRAGMA user_version = 2;
+    return int(re.search(r"^PRAGMA user_version = (\d+);", dump, re.MULTILINE)[1])
+
+
 def catch_up(daemon):
     """Wait until every check has seen the database as it is now."""
     wait_for(lambda: daemon.metric("last_audit_timestamp_seconds"), "the audit", pause=0.05)
@@ -93,6 +103,8 @@ class Site:
         self.resumed_at += DOWNTIME
         hours = (self.resumed_at.timestamp() - time.time()) / 3600
         self._variables = {"SKEW_HOURS": str(hours), **variables}
+        own = folder / "settings.json"
+        self._settings = SETTINGS | (read_json(own) if own.exists() else {})
         database.execute_unchecked((folder / "airflow.sql").read_text().splitlines())
 
     def restore_state(self):
@@ -100,13 +112,16 @@ class Site:
         with contextlib.closing(sqlite3.connect(self.state_dir / "state.sqlite3")) as connection:
             connection.executescript((self.folder / "state.sql").read_text())
 
+    def restore_notes(self):
+        shutil.copytree(self.folder / "recover", self.state_dir / "recover")
+
     def change_airflow(self):
         execute(self.database.engine, (self.folder / "while-down.sql").read_text().splitlines())
 
     def daemon(self, settings=(), url=None):
         url = url or self.database.reader_url
         kind = Daemon if "PYTHONPATH" in self._variables else ForkedDaemon
-        return kind(url, self.state_dir, SETTINGS | dict(settings), **self._variables)
+        return kind(url, self.state_dir, self._settings | dict(settings), **self._variables)
 
     def watch(self, settings=()):
         """The incidents, once the daemon has caught up."""
@@ -136,6 +151,13 @@ class Site:
         done = cli("audit", *arguments, settings=SETTINGS, **self._variables)
         assert done.returncode in (0, 1), done.stderr
         return by_id(json.loads(done.stdout))
+
+    def recover(self):
+        """The exit code and the plans. Nothing is applied."""
+        places = ("--db-url", self.database.reader_url, "--state-dir", self.state_dir)
+        done = cli("recover", *places, "--format", "json", **self._variables)
+        assert done.returncode in (0, 1), done.stderr
+        return done.returncode, json.loads(done.stdout)
 
     def timeless(self, value, key=None):
         """Without the times of this run. Those from the state or from Airflow stay."""

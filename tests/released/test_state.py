@@ -10,12 +10,27 @@ from contextlib import closing
 import jsonschema
 import pytest
 
-from tests.released.pinned import ORPHAN_CAUSES, by_id, differences, read_json, read_lines
+from tests.released.pinned import (
+    ORPHAN_CAUSES,
+    RELEASES,
+    by_id,
+    differences,
+    read_json,
+    read_lines,
+    state_format,
+)
 from tests.support.collisions import Collider, add_overdue_deferred_task
 from tests.support.daemon import INCIDENT, in_process
 from ti_watchdog.store.migrations import FORMAT_VERSION
 
 NAMES = ("on-call", "reloaded by hand", "acme", "lost_twice", "node-1", "gpu")
+UNSETTLED = ("running", "failed", "children_not_rerun")
+IN_FORMAT_1 = [folder for folder in RELEASES if state_format(folder) == 1]
+IN_LATER_FORMATS = [folder for folder in RELEASES if state_format(folder) > 1]
+
+
+def only(releases):
+    return pytest.mark.parametrize("pinned", releases, ids=lambda folder: folder.name)
 
 
 def output(*arguments):
@@ -41,9 +56,13 @@ def without_advice(incident):
 def beside_the_advice(site, incidents):
     """A loss's steps are worked out anew, and its summary is put in the past as it resolves.
 
-    Those that the release had resolved stay whole.
+    Those that the release had resolved, and no longer followed, stay whole.
     """
-    ended = {key for key, each in exported(site).items() if each["status"] == "resolved"}
+    ended = {
+        key
+        for key, each in exported(site).items()
+        if each["status"] == "resolved" and each["evidence"].get("work") not in UNSETTLED
+    }
 
     def reduced(incident):
         if incident["kind"] != "vanished_task_instance" or incident["id"] in ended:
@@ -66,7 +85,8 @@ def assert_as_released(site, released, today):
     for incident in today.values():
         schema.validate(incident)
         if incident["kind"] == "vanished_task_instance" and incident["status"] != "resolved":
-            assert incident["evidence"]["recovery"]["steps"]
+            has_steps = bool(incident["evidence"]["recovery"]["steps"])
+            assert has_steps == (incident["outcome"] != "record_only")
 
 
 def test_the_record_has_every_kind_in_every_status(richest_site):
@@ -81,6 +101,20 @@ def test_the_record_has_every_kind_in_every_status(richest_site):
         ),
     }
     assert {each["cause"] for each in incidents} >= set(ORPHAN_CAUSES)
+
+
+@only(IN_LATER_FORMATS)
+def test_the_record_has_what_came_with_format_2(pinned):
+    incidents = [each for path in pinned.glob("*/export.jsonl") for each in read_lines(path)]
+    dumps = "".join(path.read_text() for path in pinned.glob("*/state.sql"))
+
+    assert {each["evidence"].get("work") for each in incidents} == {None, "done", *UNSETTLED}
+    assert "record_only" in {each["outcome"] for each in incidents}
+    assert {each["deployment"] for each in incidents} == {None, "prod-eu"}
+    causes = {each["cause"] for each in incidents}
+    assert causes >= {"no_dag_version", "task_not_in_dag_version", "stalled_triggerer"}
+    for row in ('INTO "plans"', "'vanished','unread'", "'last_dropped','webhook'"):
+        assert row in dumps
 
 
 def test_released_incidents_fit_todays_schema(pinned):
@@ -203,8 +237,10 @@ def in_the_state(site, sql):
         return connection.execute(sql).fetchall()
 
 
-def test_the_file_is_migrated_and_its_open_losses_come_to_share_their_runs_plan(richest_site):
-    assert in_the_state(richest_site, "PRAGMA user_version") == [(1,)]
+def test_the_file_gets_todays_format_and_its_open_losses_share_their_runs_plan(
+    pinned, richest_site
+):
+    assert in_the_state(richest_site, "PRAGMA user_version") == [(state_format(pinned),)]
 
     silent = [each for each in richest_site.watch().values() if each["run_id"] == "silent"]
     assert in_the_state(richest_site, "PRAGMA user_version") == [(FORMAT_VERSION,)]
@@ -215,15 +251,17 @@ def test_the_file_is_migrated_and_its_open_losses_come_to_share_their_runs_plan(
     assert in_the_state(richest_site, with_steps) == []
 
 
-def test_a_loss_that_the_release_resolved_shows_no_commands(richest_site):
+def test_a_loss_that_the_release_resolved_shows_no_commands(pinned, richest_site):
     over = [
         each for each in exported(richest_site).values() if each["run_id"] in ("back", "deleted")
     ]
 
-    assert ["curl" in json.dumps(each) for each in over] == [True, True]
+    # In format 1 the steps stayed in an incident as it resolved.
+    assert ["curl" in json.dumps(each) for each in over] == [pinned in IN_FORMAT_1] * 2
     assert "curl" not in stored(richest_site, "show", *by_id(over))
 
 
+@only(IN_FORMAT_1)
 @pytest.mark.parametrize(
     ("last_event", "outcome"), [("success", "record_only"), ("deferred", "silent_success")]
 )
@@ -240,6 +278,23 @@ def test_a_success_that_the_release_noted_is_proved_again(richest_site, last_eve
 
     today = richest_site.watch().values()
     assert [each["outcome"] for each in today if each["run_id"] == "silent"] == [outcome] * 2
+
+
+@only(IN_LATER_FORMATS)
+def test_work_that_the_release_followed_is_followed_on(richest_site):
+    richest_site.change_airflow()
+
+    work = {each["run_id"]: each["evidence"].get("work") for each in richest_site.watch().values()}
+    assert (work["back_at_work"], work["back_too_late"]) == ("failed", "children_not_rerun")
+
+
+@only(IN_LATER_FORMATS)
+def test_recover_takes_up_unfinished_work_unless_the_release_acknowledged_it(richest_site):
+    _, plans = richest_site.recover()
+
+    with_steps = {plan["run_id"] for plan in plans if plan["steps"]}
+    assert with_steps >= {"back_and_failed", "back_too_late"}
+    assert with_steps.isdisjoint({"back_and_acknowledged", "back_and_done", "record_only"})
 
 
 def test_a_suspicion_expires_by_the_time_that_the_release_stored(richest_site):

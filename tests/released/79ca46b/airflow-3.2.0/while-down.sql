@@ -1,0 +1,1 @@
+DELETE FROM task_instance WHERE run_id = 'in_flight' AND task_id = 'wait';
