@@ -1,4 +1,8 @@
-.PHONY: incident-schema sql-doc
+.PHONY: incident-schema sql-doc version
+
+version: $(ENV) ## Write ti_watchdog.__version__ to the guard, the chart and the image's tag
+	$(PYTHON) -m scripts.version
+	$(MAKE) --no-print-directory guard-values
 
 incident-schema: $(ENV) ## Write the incidents' JSON Schema from the evidence's types
 	$(PYTHON) -m scripts.incident_schema

@@ -89,7 +89,7 @@ extraConfigMaps:
         from airflow import settings
         from airflow.plugins_manager import AirflowPlugin
 
-        __version__ = "0.1.0"
+        __version__ = "0.2.0"
 
         log = logging.getLogger("airflow.ti_guard")
 

@@ -2,6 +2,6 @@ apiVersion: v2
 name: ti-watchdog
 description: Finds task instances that Apache Airflow lost, orphaned triggers and deadlocks
 type: application
-version: 0.1.0
-appVersion: "0.1.0"
+version: 0.2.0
+appVersion: "0.2.0"
 keywords: [airflow, monitoring, prometheus]

@@ -13,7 +13,7 @@ triggerer:
     - name: ti-watchdog
       # Build the Dockerfile and put your registry here. An image that cannot be pulled does
       # keep the pod unready.
-      image: ti-watchdog:0.1.0
+      image: ti-watchdog:0.2.0
       # A pod is ready only while all its containers are. So this one has no probes, and stays
       # up when the watchdog exits, on a bad setting say. AirflowWatchdogAbsent reports that.
       command:

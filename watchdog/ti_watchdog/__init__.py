@@ -1,3 +1,3 @@
 """Watches Airflow's metadata database for lost task instances, orphaned triggers and deadlocks."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
