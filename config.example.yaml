@@ -68,6 +68,8 @@ vanished:
   audit_interval: 1h
   # A suspected loss that nothing confirms in this time is resolved as expired.
   suspected_expiry: 1d
+  # A lost row that is back warns if its work has neither run nor moved for this long.
+  stalled_after: 30m
   # A run with more task instances is named as not judged. Each takes about 1 KB of memory.
   max_run_rows: 250000
 

@@ -131,8 +131,9 @@ def lost_now():
     )
     yield number(
         "Back, but not done",
-        "The row is back, but its work failed, or tasks that ran without it have not run again.",
-        open_losses('work=~"failed|children_not_rerun"', "unsettled_task_instances"),
+        "The row is back, but its work failed or has stalled, "
+        "or tasks that ran without it have not run again.",
+        open_losses('work=~"failed|children_not_rerun|stalled"', "unsettled_task_instances"),
         "orange",
     )
     yield number(

@@ -27,6 +27,7 @@ CHAPTERS = {
     "triggers": "Orphaned triggers",
     "deadlocks": "Deadlocks and lock waits",
     "doctor": "Only `doctor`",
+    "recovery": "Only `recover`",
 }
 # SET SESSION max_execution_time = 2000, wait_timeout = 3
 TIME_LIMIT = re.compile(r"\b(max_\w+_time|\w+ment_timeout|wait_timeout|net_write_timeout) = [\d.]+")

@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
-from tests.support.airflow_db import Airflow, operators, with_task
+from tests.support.airflow_db import Airflow, operators, shaped, with_task
 from tests.support.processes import wait_for
 from tests.support.servers import Database, execute
 from tests.support.waits import MINUTE, add_triggerer, waited, waiting
@@ -16,7 +16,9 @@ from ti_watchdog.doctor.diagnosis import diagnose
 from ti_watchdog.errors import NotAirflowError
 from ti_watchdog.metadb.database import SESSIONS
 from ti_watchdog.metadb.snapshot import LIMIT_SLACK_SECONDS
+from ti_watchdog.recovery.survey import Survey, Wanted
 from ti_watchdog.vanished.read import pieces
+from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.read.versions import latest_version
 
 GRACE = dict.fromkeys(("stale_trigger_id", "overdue_timeout"), "0s")
@@ -35,6 +37,7 @@ def tour(database: Database, state_dir: Path) -> None:
         _lost_rows(airflow, watch)
         _runs_without_a_structure(airflow, watch)
         _large_run(airflow, watch)
+        _recovery(airflow, watch)
         _without_the_versions(watch)
         _orphans(airflow, watch)
         _deferrals_that_do_not_move(airflow, watch)
@@ -109,6 +112,23 @@ def _large_run(airflow: Airflow, watch: Watch) -> None:
     with mock.patch.object(pieces, "ROWS_PER_PIECE", 1):
         watch.poll()
     watch.poll()  # A run with an incident that has not changed
+
+
+def _recovery(airflow: Airflow, watch: Watch) -> None:
+    fields = {
+        "post": {"depends_on_past": True},
+        "fixed": {"trigger_dag_id": "chain", "trigger_run_id": "child"},
+        "unnamed": {"trigger_dag_id": "chain"},
+    }
+    airflow.publish("ledger", shaped(airflow, "read post", "read fixed", "unnamed", **fields))
+    run = airflow.start_run("ledger", run_type="manual" if airflow.is_2 else "backfill")
+    run.succeed("read", "unnamed")
+    run.mark("fixed", "skipped")
+    run.cascade("post")
+    run.finish()
+    airflow.start_run("ledger")
+    wanted = Wanted(ids=(), since=None, dag_glob="ledger", run_id=None)
+    Survey(watch.database, CaseReader(watch.settings), None, (), (), wanted).run()
 
 
 def _without_the_versions(watch: Watch) -> None:

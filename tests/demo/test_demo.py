@@ -22,4 +22,5 @@ def test_the_demo_loses_rows_strands_a_trigger_and_says_that_it_is_a_simulation(
     assert {each["outcome"] for each in incidents} >= {"silent_success", "stranded"}
     assert "deadlock" in {each["kind"] for each in incidents}
     assert "$ ti-watchdog recover --dag billing" in done.stderr
-    assert "Step 1      Clear load on the DAG's latest version" in done.stderr
+    assert "Clear load on the DAG's latest version" in done.stderr
+    assert "Your choice" in done.stderr

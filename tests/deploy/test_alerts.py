@@ -249,6 +249,14 @@ STORIES = {
         ],
         {range(7): [], range(7, 15): [not_redone("failed")], range(15, 25): []},
     ),
+    "work that has stalled warns until it moves": (
+        [
+            *watchdog(),
+            unsettled("1x4 stale _x9 1x9", "running"),
+            unsettled("_x5 1x9 stale", "stalled"),
+        ],
+        {range(7): [], range(7, 15): [not_redone("stalled")], range(15, 25): []},
+    ),
     "children that are not run again warn, also through a restart": (
         [
             *watchdog("1x9 stale _x2 1x30"),

@@ -52,6 +52,11 @@ def test_the_demo_runs_on_the_oldest_dependencies(oldest, tmp_path):
     assert "vanished" in run(oldest, "demo", *options, env={"PATH": os.defpath, "HOME": tmp_path})
 
 
+@pytest.mark.parametrize("command", ["run", "audit", "recover", "doctor", "deadlocks", "incidents"])
+def test_each_command_loads_on_the_oldest_dependencies(oldest, command):
+    assert f"ti-watchdog {command}" in run(oldest, command, "--help")
+
+
 def test_no_login_is_sent_where_tls_is_asked_for_and_the_server_offers_none(oldest):
     options = ["--tls-version=", "--general-log", "--log-output=TABLE"]
     with start_server("mysql-8.0", options) as server:

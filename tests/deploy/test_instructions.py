@@ -4,7 +4,7 @@ import re
 
 from tests.support.programs import CHECKOUT
 
-PLACES = ("README.md", "docs/*.md", "guard/*.md", "deploy/**/*.yaml", "deploy/**/*.txt")
+PLACES = ("*.md", "docs/*.md", "guard/*.md", "deploy/**/*.yaml", "deploy/**/*.txt")
 AIRFLOW_UPGRADE = re.compile(r"helm upgrade .*apache-airflow/airflow.*")
 
 

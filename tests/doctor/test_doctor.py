@@ -82,7 +82,7 @@ def test_the_grant_that_doctor_gives_mends_the_problem(airflow_on, flavor, chang
 @pytest.mark.parametrize(
     ("schema", "setting", "verdict", "advice"),
     [
-        ("3.3.1", "3.3.2", "Exposed", "has not been run on it"),
+        ("3.3.1", "3.3.3", "Exposed", "has not been run on it"),
         ("3.4.1", "3.4.1", "Exposed", "has been run on Airflow 3.4.1."),
         ("3.4.1", "3.4.2", "Possibly exposed", "does not know this release"),
     ],

@@ -37,7 +37,7 @@ def test_the_guard_arrives_and_a_redeploy_drops_it(database, guarded, unguarded,
     unguarded.connect(created).clean()
     found, findings = levels(created)
     assert found == ["warning", "warning", "info", "ok"]
-    assert findings["trigger_cascade_exposure"]["fix"].endswith("Airflow 3.3.0 and 3.3.1.")
+    assert findings["trigger_cascade_exposure"]["fix"].endswith("Airflow 3.3.0, 3.3.1 and 3.3.2.")
 
     short_turns()
     guarded.clean("triggerer")

@@ -12,6 +12,7 @@ LOSE_ROWS_ON_MYSQL = {
     "3.2.2": {"scheduler"},
     "3.3.0": {"scheduler"},
     "3.3.1": {"triggerer", "scheduler"},
+    "3.3.2": {"triggerer", "scheduler"},
     "3.4.0": {"scheduler"},
     "3.4.1": {"scheduler"},
 }

@@ -9,13 +9,16 @@ from click.testing import CliRunner
 from tests.recovery.stand_in import PASSWORD, USER, StandIn
 from tests.support.airflow_db import shaped
 from tests.support.daemon import environment
+from tests.support.plans import LIMITED
 from ti_watchdog.cli import main
 
 DAGS = {
     "chain": lambda airflow: shaped(airflow, "first victim last"),
     "stranded": lambda airflow: shaped(airflow, "first victim last", last={"depends_on_past": 1}),
+    "limited": lambda airflow: shaped(airflow, "first victim last", last=LIMITED),
     "mapped": lambda airflow: shaped(airflow, "victim last", mapped=["victim"]),
     "only": lambda airflow: shaped(airflow, "victim"),
+    "leaf": lambda airflow: shaped(airflow, "first victim"),
 }
 
 
@@ -24,6 +27,7 @@ class Site:
         self.airflow, self.watch, self.api = airflow, watch, api
         self.state_dir = watch.store.file.path.parent
         self.folder = folder
+        self.consent = ["--unguarded", "--rerun", "*"]
         (folder / "password").write_text(f"{PASSWORD}\n")
         self.sign_in = ["--airflow-user", USER, "--airflow-password-file", folder / "password"]
 
@@ -47,7 +51,7 @@ class Site:
                 run.cascade("victim")
             if dag_id == "chain":
                 run.finish("failed")
-            elif dag_id != "stranded":
+            elif dag_id not in ("stranded", "limited"):
                 run.succeed()
                 run.finish()
             return self.api.knows(
@@ -69,7 +73,7 @@ class Site:
         return json.loads(self.recover("--format", "json", *more, code=code, **options).stdout)
 
     def to_apply(self, *more):
-        return ["--apply", "--airflow-url", self.api.url, *self.sign_in, *more]
+        return ["--apply", "--airflow-url", self.api.url, *self.sign_in, *self.consent, *more]
 
     def apply(self, *more, code=0):
         """`{run_id: its object}`"""

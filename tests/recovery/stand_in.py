@@ -9,13 +9,40 @@ import json
 import threading
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from tests.support.airflow_db import FINAL, operators
 from ti_watchdog.timestamps import iso
 
 USER, PASSWORD, PREFIX = "on-call", "SECRET pass:word", "/team/airflow"
 DATES = "SELECT start_date, end_date FROM dag_run WHERE id = :id"
+IS_PAUSED = "SELECT is_paused FROM dag WHERE dag_id = :dag_id"
+PAUSE = "UPDATE dag SET is_paused = :is_paused WHERE dag_id = :dag_id"
+FORGET = "DELETE FROM task_state_store WHERE dag_run_id = :id AND task_id = :task"
+
+
+def is_step(method, path, body):
+    """Whether a request is one of a plan, and no dry run, note or check of a permission."""
+    is_aside = any(word in path for word in ("token", "permission-check", "=nothing"))
+    return method != "GET" and not is_aside and not ({"note"} & {*(body or ())} or is_dry(body))
+
+
+def is_dry(body):
+    return bool(body and body.get("dry_run"))
+
+
+def results(runs):
+    return {run_id: each["result"] for run_id, each in runs.items()}
+
+
+def at_write(site, number, act):
+    """Call `act` when that write arrives. What it returns is the answer, unless that is None."""
+
+    def intercept(*request):
+        is_due = sum(is_step(*each) for each in site.api.requests) == number
+        return act() if is_step(*request) and is_due else None
+
+    site.api.intercept = intercept
 
 
 class StandIn(HTTPServer):
@@ -37,6 +64,9 @@ class StandIn(HTTPServer):
         self.is_scheduling = True
         self.most_active = 0
         self.also_clears = []
+        self.notes = {}
+        self.lacks = set()
+        """Permissions of FAB, such as `can_edit on DAGs`."""
         self.intercept = lambda method, path, body: None
         """May answer in Airflow's place with `(status, body)`."""
         self._lengths = {}
@@ -63,7 +93,12 @@ class StandIn(HTTPServer):
             active = [run for run in self.runs.values() if run.id in self._started]
             self.most_active = max(self.most_active, len(active))
             for run in active if self.is_scheduling else ():
-                self._schedule(run)
+                if not self.is_paused(run.dag_id):
+                    self._schedule(run)
+
+    def is_paused(self, dag_id):
+        with self.lock:
+            return bool(self.airflow.sql(IS_PAUSED, dag_id=dag_id)[0][0])
 
     def answer(self, method, path, body, authorization):
         self.requests.append((method, path, body))
@@ -79,8 +114,16 @@ class StandIn(HTTPServer):
             return 404, {"detail": "Not found"}
         if not self._accepts(authorization):
             return (403 if self.airflow.is_2 else 401), {"detail": authorization}
+        address = urlsplit(path[len(root) :])
+        parts = list(map(unquote, address.path.split("/")[1:]))
+        action = {"GET": "can_read", "DELETE": "can_delete"}.get(method, "can_edit")
+        resources = ("DAGs", "DAG Runs", "Task Instances")[: (len(parts) + 1) // 2]
+        if self.lacks & {f"{action} on {resource}" for resource in resources}:
+            return 403, {"detail": "Forbidden"}
+        if address.query == "update_mask=nothing":
+            return 400, {"detail": "Only is_paused can be updated"}
         with self.lock:
-            return self._route(method, list(map(unquote, path[len(root) :].split("/")[1:])), body)
+            return self._route(method, parts, body)
 
     def clear(self, run, body):
         keys = [
@@ -96,8 +139,9 @@ class StandIn(HTTPServer):
                 run.clear(task, index, requeue=body["reset_dag_runs"])
             if keys and body["reset_dag_runs"]:
                 self._started.add(run.id)
-                if body.get("run_on_latest_version") and (has_ended or self.airflow.has_regions):
-                    run.adopt_latest_version()
+            is_checked = self.airflow.has_regions or (has_ended and body["reset_dag_runs"])
+            if keys and body.get("run_on_latest_version") and is_checked:
+                run.adopt_latest_version()
         name = {"dag_id": run.dag_id, "dag_run_id": run.run_id}
         return [
             name | {"task_id": task} | ({} if self.airflow.is_2 else {"map_index": index})
@@ -116,7 +160,13 @@ class StandIn(HTTPServer):
     def _route(self, method, parts, body):
         match method, parts:
             case "GET", []:
-                return 200, {"dags": []}
+                return 200, {"dags": [{"dag_id": dag_id} for dag_id in self.airflow.versions]}
+            case "PATCH", [dag_id]:
+                self.writes.append((dag_id, "pause" if body["is_paused"] else "unpause"))
+                self.airflow.sql(PAUSE, dag_id=dag_id, is_paused=body["is_paused"])
+                return 200, body
+            case "GET", [dag_id]:
+                return 200, {"dag_id": dag_id}
             case "POST", [dag_id, "clearTaskInstances"]:
                 run = self.runs[dag_id, body["dag_run_id"]]
                 return 200, {"task_instances": self.clear(run, body)}
@@ -126,19 +176,26 @@ class StandIn(HTTPServer):
                 return 200, {"task_instances": []}
             case _, [dag_id, "dagRuns", run_id, *rest] if (dag_id, run_id) in self.runs:
                 run = self.runs[dag_id, run_id]
-                if rest:
-                    return 200, self._row(run, rest[1], int(rest[2]), body)
-                if method == "PATCH":
+                if method == "DELETE":
+                    self.writes.append((run_id, f"forget {rest[1]}"))
+                    self.airflow.sql(FORGET, id=run.id, task=rest[1])
+                    return 204, b""
+                if body and "note" in body:
+                    self.notes[run_id] = body["note"]
+                elif rest:
+                    return 200, self._row(run, rest[1], int([*rest, -1][2]), body)
+                elif method == "PATCH":
                     self._mark(run, body["state"])
                 start, end = self.airflow.sql(DATES, id=run.id)[0]
+                note = {"note": self.notes.get(run_id)}
                 dates = {"start_date": iso(start), "end_date": iso(end)}
-                return 200, {"state": run.state, "conf": {"token": "SECRET-conf"}, **dates}
+                return 200, {"state": run.state, "conf": {"token": "SECRET-conf"}} | dates | note
         return 404, {"detail": "No such run"}
 
     def _row(self, run, task, index, body):
         if body:
             self.writes.append((run.run_id, f"{task}[{index}] {body['new_state']}"))
-            run.set(task, body["new_state"], index)
+            run.mark(task, body["new_state"], index)
         return {"state": run.rows[task, index].state}
 
     def _mark(self, run, state):
@@ -188,7 +245,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(answer if isinstance(answer, bytes) else json.dumps(answer).encode())
 
-    do_POST = do_PATCH = do_GET  # noqa: N815
+    do_POST = do_PATCH = do_DELETE = do_GET  # noqa: N815
 
     def log_message(self, *_):
         pass

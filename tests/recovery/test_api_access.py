@@ -1,5 +1,6 @@
 """Signing in, and an API that is down, slow or refusing. `Site` checks that no secret is shown."""
 
+import json
 import ssl
 import threading
 
@@ -7,6 +8,9 @@ import pytest
 import trustme
 
 from tests.recovery.stand_in import PASSWORD, USER
+from tests.support.daemon import environment
+from tests.support.processes import attempt, run
+from tests.support.programs import CHECKOUT, UV, conda_prefix
 from tests.support.servers import free_port
 
 
@@ -180,3 +184,24 @@ def test_a_private_authority_is_trusted_only_if_it_is_given(site_on, tmp_path):
     assert "does not hold a certificate" in site.error("--airflow-ca-file", tmp_path / "empty.pem")
     assert site.api.requests == []
     assert site.apply("--airflow-ca-file", tmp_path / "ca.pem")["run"]["result"] == "recovered"
+
+
+@pytest.mark.slow
+def test_python_3_13_accepts_an_authority_that_openssl_makes_by_default(site_on, tmp_path):
+    """Its strict profile wants a key usage, which `openssl req -x509` leaves out."""
+    programs = conda_prefix("python-3.13") / "bin"
+    run(*UV, "venv", "--python", programs / "python", tmp_path / "venv")
+    run(*UV, "pip", "install", "--python", tmp_path / "venv", "-e", CHECKOUT)
+    request = (programs / "openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", 1)
+    run(*request, "-subj", "/CN=Ours", "-keyout", "ca.key", "-out", "ca.pem", cwd=tmp_path)
+    signed = ("-CA", "ca.pem", "-CAkey", "ca.key", "-addext", "subjectAltName=IP:127.0.0.1")
+    run(*request, *signed, "-subj", "/CN=api", "-keyout", "key", "-out", "pem", cwd=tmp_path)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "pem", tmp_path / "key")
+    site = site_on(tls=tls)
+    site.damage("chain")
+    command = [tmp_path / "venv" / "bin" / "ti-watchdog", *site.arguments(*site.to_apply("--yes"))]
+
+    assert "not trusted" in attempt(*command, env=environment()).stderr
+    trusting = ("--airflow-ca-file", tmp_path / "ca.pem", "--format", "json")
+    assert json.loads(run(*command, *trusting, env=environment()))[0]["result"] == "recovered"

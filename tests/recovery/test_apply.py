@@ -7,25 +7,8 @@ from collections import Counter
 
 import pytest
 
+from tests.recovery.stand_in import at_write, is_step, results
 from tests.support.daemon import COMMAND, environment
-
-
-def results(runs):
-    return {run_id: each["result"] for run_id, each in runs.items()}
-
-
-def is_write(method, path, body):
-    return method != "GET" and "token" not in path and not body.get("dry_run")
-
-
-def at_write(site, number, act):
-    """Call `act` when that write arrives. What it returns is the answer, unless that is None."""
-
-    def intercept(*request):
-        is_due = sum(is_write(*each) for each in site.api.requests) == number
-        return act() if is_write(*request) and is_due else None
-
-    site.api.intercept = intercept
 
 
 @pytest.mark.parametrize("release", ["2.11.2", "3.1.7", "3.3.1", "3.4.1"])
@@ -53,13 +36,9 @@ def test_without_apply_nothing_is_sent_or_stored(site):
 
     result = site.recover("--airflow-url", site.api.url, *site.sign_in, code=1)
 
-    assert result.stdout.splitlines()[:4] == [
-        "mapped, run one\\x1b[2J",
-        "  Lost        victim[1]",
-        "  Step 1      Clear last, victim[0]. "
-        "Clearing one index makes the scheduler create those that are missing.",
-        "  Runs again  last, victim[0]",
-    ]
+    assert result.stdout.startswith("mapped, run one\\x1b[2J\n  Lost         victim[1]\n")
+    assert "  Step 1       Clear last, victim[0]. Clearing one index makes" in result.stdout
+    assert "  Runs again   last, victim[0], victim[1]\n" in result.stdout
     assert site.api.requests == []
     assert not (site.state_dir / "recover").exists()
 
@@ -224,19 +203,19 @@ def test_a_paused_dag_is_not_waited_for(site):
 
 @pytest.mark.parametrize("status", [502, 403])
 def test_a_run_that_is_left_marked_failed_says_how_to_finish(site, status):
-    site.damage("stranded", "it's")
-    site.damage("stranded", "later")
+    site.damage("limited", "it's")
+    site.damage("limited", "later")
     at_write(site, 2, lambda: (status, {"detail": "SECRET-statement"}))
     if status == 403:  # That is tried again, with a new token.
         site.api.intercept = lambda *request: (
-            is_write(*request) and request[2].get("dag_run_id") == "it's" and (403, {})
+            is_step(*request) and request[2].get("dag_run_id") == "it's" and (403, {})
         )
 
     runs = site.apply("--max-parallel", 1, code=2)
 
     assert results(runs) == {"it's": "failed", "later": "recovered" if status == 403 else "refused"}
     assert runs["it's"]["detail"].endswith(
-        """ti-watchdog recover --apply --dag=stranded '--run=it'"'"'s'"""
+        """ti-watchdog recover --apply --dag=limited '--run=it'"'"'s'"""
     )
     site.api.intercept = lambda *_: None
     site.airflow.sql("UPDATE dag_run SET end_date = logical_date")
@@ -268,7 +247,7 @@ def test_a_table_that_is_locked_for_a_moment_does_not_leave_a_run_half_mended(si
 
 
 def test_a_step_that_has_no_effect_is_noticed(site):
-    site.damage("stranded")
+    site.damage("limited")
     at_write(site, 1, lambda: (200, {"state": "running"}))
 
     run = site.apply(code=1)["run"]
@@ -280,8 +259,8 @@ def test_a_step_that_has_no_effect_is_noticed(site):
 @pytest.mark.parametrize(
     ("release", "dag_id", "how", "work"),
     [
-        ("3.3.1", "grouped", signal.SIGKILL, 4),
-        ("3.3.1", "grouped", signal.SIGTERM, 4),
+        ("3.3.1", "grouped", signal.SIGKILL, 5),
+        ("3.3.1", "grouped", signal.SIGTERM, 5),
         ("2.11.2", "only", signal.SIGKILL, 1),
     ],
 )

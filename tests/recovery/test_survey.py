@@ -46,7 +46,8 @@ def test_the_json_has_the_fields_of_the_contract(site):
             "dag_id": "chain",
             "run_id": "run",
             "incident_ids": [id_of(run, "victim")],
-            "reruns": [],
+            "reruns": ["victim"],
+            "later_runs": [],
             "refused": None,
             "result": None,
         }.items()
@@ -61,6 +62,7 @@ def test_runs_are_chosen_by_dag_run_age_or_id(site):
     assert runs_of(site.plans("--dag", "m*")) == ["two"]
     assert runs_of(site.plans("--run", "one")) == ["one"]
     assert runs_of(site.plans(id_of(one, "victim")[:9], "--since", "1m")) == ["one"]
+    assert runs_of(site.plans(f" {id_of(one, 'victim').upper()}")) == ["one"]
     recent = site.recover("--since", "1m", code=0)
     assert "Left out: 2 damaged runs. --since all" in recent.stderr
 
@@ -94,7 +96,7 @@ def test_a_loss_that_only_memory_saw_needs_the_state_directory(site_on, tmp_path
     site.watch.poll()
 
     (plan,) = site.plans()
-    assert (plan["lost"], plan["reruns"]) == (["wait[2]"], ["publish", "wait[0]"])
+    assert (plan["lost"], plan["reruns"]) == (["wait[2]"], ["publish", "wait[0]", "wait[2]"])
     assert not [text for text in plan["cautions"] if "too little" in text]
     site.state_dir = tmp_path
     assert site.plans(code=0) == []
@@ -147,7 +149,7 @@ def test_an_acknowledged_loss_is_left_out_unless_it_is_named(site):
     assert runs_of(site.plans(id_of(stored, "victim"))) == ["stored"]
 
 
-def test_an_acknowledged_row_that_comes_back_with_another_is_announced(site):
+def test_an_acknowledged_row_that_comes_back_with_another_needs_a_choice(site):
     run = site.airflow.start_run("chain")
     run.succeed("extract")
     run.cascade("wait")
@@ -155,7 +157,8 @@ def test_an_acknowledged_row_that_comes_back_with_another_is_announced(site):
     run.finish()
 
     (plan,) = site.plans(settings={"incidents.acknowledged": id_of(run, "publish")})
-    assert (plan["lost"], plan["first_runs"]) == (["wait"], ["publish"])
+    assert (plan["lost"], plan["reruns"]) == (["wait"], ["publish", "wait"])
+    assert [each["task_id"] for each in plan["needs_choice"]] == ["publish", "wait"]
 
 
 def test_a_suspected_loss_is_left_out(site):
@@ -218,9 +221,9 @@ def test_runs_that_its_assets_started_are_listed_and_not_touched(site):
     run = site.damage("mapped")
     with site.api.lock:
         site.airflow.behind = timedelta(minutes=5)
-        run.emit("last", site.airflow.start_run("limited", "report"))
+        run.emit("last", site.airflow.start_run("timed", "report"))
         site.airflow.behind = timedelta(0)
 
-    assert "Not touched  started by its assets: limited (report)" in site.recover(code=1).stdout
-    assert site.apply()["run"]["started_runs"] == [{"dag_id": "limited", "run_id": "report"}]
-    assert [path for _, path, _ in site.api.requests if "limited" in path] == []
+    assert "Not touched  started by its assets: timed (report)" in site.recover(code=1).stdout
+    assert site.apply()["run"]["started_runs"] == [{"dag_id": "timed", "run_id": "report"}]
+    assert [path for _, path, _ in site.api.requests if "timed" in path] == []

@@ -29,13 +29,15 @@ BUILDS = {
     "3.2.2": Build("3.2.0", "3.11", "2026-06-05"),
     "3.3.0": Build("3.3.1", "3.11", "2026-07-13"),
     "3.3.1": Build("3.3.1", "3.11", "2026-12-24"),
+    "3.3.2": Build("3.3.1", "3.11", "2026-12-30"),
     "3.4.0": Build("3.4.1", "3.12", "2026-12-24"),
-    "3.4.1": Build("3.4.1", "3.11", "2026-12-24"),
+    "3.4.1": Build("3.4.1", "3.11", "2026-12-30"),
 }
 RELEASES = tuple(release for release, build in BUILDS.items() if build.schema == release)
-# 3.4 is published only as the core package. Take the one Task SDK that there is, and leave out
-# the meta package that providers ask for.
-OVERRIDES_FOR_3_4 = "apache-airflow-task-sdk==1.4.0\napache-airflow; python_version < '3'\n"
+# 3.4 is published only as the core package, so the meta package that providers ask for is left out.
+OVERRIDES_FOR_3_4 = "apache-airflow; python_version < '3'\n"
+# The auth manager of the official chart, on the release that recovery is tried on with it.
+EXTRAS = {"3.3.2": ("apache-airflow-providers-fab",)}
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def install(release):
             python = conda_prefix(f"python-{build.python}") / "bin" / "python"
             with_mysqlclient = ["--python", python, "--system-site-packages"]
             subprocess.run([*UV, "venv", *with_mysqlclient, venv], check=True)
-            packages = [f"{distribution}=={release}", *DRIVERS]
+            packages = [f"{distribution}=={release}", *DRIVERS, *EXTRAS.get(release, ())]
             options = ["--python", venv, "--exclude-newer", build.resolved_as_of]
             if release.startswith("3.4"):
                 (venv / "overrides.txt").write_text(f"{packages[0]}\n{OVERRIDES_FOR_3_4}")

@@ -107,7 +107,7 @@ def test_it_resolves_when_the_row_is_back_and_warns_of_children_that_ran(stage, 
     run.finish()
     watch.poll("audit", "vanished")
     assert watch.only().evidence["impact"]["ran_without_upstream"] == ["publish"]
-    assert watch.only().evidence["recovery"]["reruns"] == ["publish", "wait"]
+    assert watch.only().evidence["recovery"]["reruns"] == ["publish", "wait", "wait[1]"]
 
     if child_is_cleared:
         run.clear("publish")
@@ -241,8 +241,9 @@ def test_a_quiet_incident_is_not_written_again(stage):
     assert watch.only() == before
 
 
-@pytest.mark.parametrize("release", ["2.11.2", "3.0.6", "3.3.1", "3.4.1"])
-def test_recovery_commands_pass_any_name_as_text(stage, release, tmp_path):
+@pytest.mark.parametrize("choice", ["rerun", "done"])
+@pytest.mark.parametrize("release", ["2.11.2", "3.1.7", "3.3.1", "3.4.1"])
+def test_recovery_commands_pass_any_name_as_text(stage, release, choice, tmp_path):
     airflow, watch = stage(release=release)
     name = 'it\'s $(touch hacked) `touch hacked`; "a/b"\n%s :x \x1e\x1f \\'
     run = airflow.start_run("limited", name)
@@ -250,7 +251,8 @@ def test_recovery_commands_pass_any_name_as_text(stage, release, tmp_path):
     run.cascade("wait")
     watch.poll()
     commands = [step["command"] for step in watch.only().evidence["recovery"]["steps"]]
-    show_arguments = "curl() { printf '%s\\0' \"$@\"; }\n" + "\n".join(filter(None, commands))
+    stand_ins = ["curl() { printf '%s\\0' \"$@\"; }", "sleep() { :; }", f"CHOICE={choice}"]
+    show_arguments = "\n".join(filter(None, [*stand_ins, *commands]))
     shell = subprocess.run(
         ["sh", "-ec", show_arguments], cwd=tmp_path, capture_output=True, text=True, check=True
     )

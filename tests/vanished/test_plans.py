@@ -2,17 +2,27 @@
 
 import functools
 import json
-import subprocess
 
 import pytest
 
-from tests.support.airflow_db import shaped, with_task, without_task
-from tests.support.daemon import invoke
-
-SETUP, TEARDOWN = {"is_setup": True}, {"is_teardown": True}
-LIMITED = {"max_active_tis_per_dag": 1}
-LATEST, STAGED, FAILED_ONLY = "on the latest version", "without a start", "what has failed"
-RELEASES = ["2.7.3", "2.11.2", "3.0.6", "3.1.7", "3.2.0", "3.3.1", "3.4.1"]
+from tests.support.airflow_db import with_task, without_task
+from tests.support.plans import (
+    FAILED_ONLY,
+    LATEST,
+    LIMITED,
+    RELEASES,
+    SETUP,
+    STAGED,
+    TEARDOWN,
+    brief_plan,
+    lose_and_finish,
+    lose_the_middle,
+    others_in,
+    pasted,
+    plan_of,
+    start,
+    steps_of,
+)
 
 
 @pytest.fixture
@@ -24,62 +34,6 @@ def stage(stage):
 @pytest.fixture(autouse=True)
 def _no_state_at_home(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
-
-
-def plan_of(airflow, **settings):
-    url = airflow.database.reader_url
-    result = invoke("recover", url, "--format", "json", settings=settings)
-    assert result.exit_code == 1, result.output
-    (plan,) = json.loads(result.stdout)
-    assert "SECRET" not in result.output
-    return plan
-
-
-def steps_of(plan):
-    def brief(step):
-        body = step["request"] and step["request"]["body"]
-        if step["action"] != "clear":
-            state = body and not body.get("dry_run") and (body.get("state") or body["new_state"])
-            return f"{step['action']} {state}" if state else step["action"]
-        options = {
-            LATEST: body.get("run_on_latest_version"),
-            STAGED: not body["reset_dag_runs"],
-            FAILED_ONLY: body["only_failed"],
-        }
-        names = (
-            each if isinstance(each, str) else "{}[{}]".format(*each) for each in body["task_ids"]
-        )
-        return " ".join(["clear", *sorted(names), *filter(options.get, options)])
-
-    return [brief(step) for step in plan["steps"]]
-
-
-def brief_plan(airflow, **settings):
-    plan = plan_of(airflow, **settings)
-    return steps_of(plan), plan["reruns"]
-
-
-def start(airflow, *chains, mapped=(), columns=(), **fields):
-    airflow.publish("dag", shaped(airflow, *chains, mapped=mapped, **fields))
-    run = airflow.start_run("dag", "run", **dict(columns))
-    for task in mapped:
-        run.expand(task, 3)
-    return run
-
-
-def lose_and_finish(run, *keys):
-    for key in keys:
-        run.cascade(*key) if isinstance(key, tuple) else run.cascade(key)
-    run.succeed()
-    run.finish()
-    return run
-
-
-def lose_the_middle(airflow, *more, **fields):
-    run = start(airflow, "first victim child", *more, **fields)
-    run.succeed("first")
-    run.cascade("victim")
-    return run
 
 
 def start_group(airflow):
@@ -95,18 +49,16 @@ def start_group(airflow):
     ("release", "steps"),
     [
         ("2.11.2", ["create_rows", "mark_run queued"]),
-        ("3.0.6", ["change_dag", "mark_run queued"]),
         ("3.1.7", [f"clear child {LATEST}"]),
         ("3.4.1", [f"clear child {LATEST}"]),
     ],
 )
-def test_a_failed_run_is_mended_without_running_anything_again(stage, release, steps):
+def test_a_failed_run_is_mended_without_running_any_other_task_again(stage, release, steps):
     airflow, _ = stage(release=release)
     lose_the_middle(airflow).finish("failed")
 
     plan = plan_of(airflow)
-    assert (steps_of(plan), plan["reruns"], plan["first_runs"]) == (steps, [], ["child"])
-    assert bool(plan["refused"]) == (release == "3.0.6")
+    assert (steps_of(plan), plan["reruns"], plan["first_runs"]) == (steps, ["victim"], ["child"])
 
 
 @pytest.mark.parametrize(
@@ -140,24 +92,14 @@ def test_a_stranded_run_is_marked_failed_only_where_it_must_be(stage, release, s
     assert brief_plan(airflow) == (steps, [])
 
 
-@pytest.mark.parametrize(
-    ("release", "reruns"), [("3.1.7", ["down", "first"]), ("3.3.1", ["first"])]
-)
-def test_a_stranded_run_with_a_teardown_waiting_ends_only_after_the_mark(stage, release, reruns):
+@pytest.mark.parametrize("release", ["3.1.7", "3.3.1"])
+def test_a_stranded_run_is_ended_without_tearing_down_or_setting_up_again(stage, release):
     airflow, _ = stage(release=release)
     lose_the_middle(airflow, "child down", "first down", first=SETUP, child=LIMITED, down=TEARDOWN)
 
-    steps = ["mark_run failed", "await_end", f"clear child down first victim {LATEST}"]
-    assert brief_plan(airflow) == (steps, reruns)
-
-
-def test_a_run_that_no_mark_would_end_is_refused(stage):
-    airflow, _ = stage()
-    lose_the_middle(airflow, "first child", first=SETUP, child=TEARDOWN | LIMITED)
-
-    plan = plan_of(airflow)
-    assert plan["steps"] == []
-    assert "the teardown child waits" in plan["refused"]
+    ending = ["mark_row skipped", "mark_run failed", f"clear child down first victim {LATEST}"]
+    steps = ["pause", "await_scheduler", *ending, "mark_row success", "unpause"]
+    assert brief_plan(airflow) == (steps, [])
 
 
 def test_a_task_that_was_skipped_meanwhile_is_cleared(stage):
@@ -210,9 +152,12 @@ def test_setup_and_teardown_run_again_around_a_lost_index(stage, release):
     run = start(airflow, "up job down", "up down", mapped=["job"], up=SETUP, down=TEARDOWN)
     lose_and_finish(run, ("job", 1))
 
-    job = "job[0]" if release >= "3.2" else "job"
-    plan = plan_of(airflow)
-    assert (steps_of(plan), plan["reruns"]) == ([f"clear down {job} up"], ["down", job, "up"])
+    job = "job" if "3" < release < "3.2" else "job[0]"
+    plan = plan_of(airflow, "--rerun", "job")
+    assert others_in(plan) == ["down", job, "up"]
+    assert [each["task_id"] for each in plan["needs_choice"]] == ["up"]
+    # Were the teardown cleared first, a stop would leave no sign that the resource is gone.
+    assert "up" in steps_of(plan)[0].split()
     assert "Setup and teardown run again around the lost work: down, up." in plan["cautions"]
 
 
@@ -223,7 +168,7 @@ def test_a_teardown_waits_for_everything_that_runs_again(stage):
     run = start(airflow, *chains, mapped=["job"], up=SETUP, down=TEARDOWN)
     lose_and_finish(run, ("job", 1))
 
-    assert plan_of(airflow)["reruns"] == ["child", "down", "job[0]", "side", "up"]
+    assert others_in(plan_of(airflow)) == ["child", "down", "job[0]", "side", "up"]
 
 
 @pytest.mark.parametrize("release", ["3.1.7", "3.3.1"])
@@ -253,17 +198,21 @@ def test_no_clear_races_a_teardown_in_an_active_run(stage):
             ["mark_row failed", f"clear group.first {FAILED_ONLY}"],
             ["group.second publish"],
         ),
-        ("3.0.6", ["clear group.first[0]"], ["group.second[1]", "publish"]),
-        ("3.3.1", ["clear group.first[0]"], ["group.second[1] publish"]),
+        (
+            "3.0.6",
+            [f"clear group.second[0] {STAGED}", "clear group.first[0]"],
+            ["group.second[1]", "publish"],
+        ),
+        ("3.3.1", ["clear group.first[0] group.second[0]"], ["group.second[1] publish"]),
     ],
 )
 def test_a_mapped_groups_children_are_cleared_once_the_index_is_back(stage, release, first, then):
     airflow, _ = stage(release=release)
     lose_and_finish(start_group(airflow), ("group.first", 1))
 
-    second = "group.second" if release < "3" else "group.second[1]"
+    second = ["group.second"] if release < "3" else ["group.second[0]", "group.second[1]"]
     steps = [*first, "await_rows", *(f"clear {tasks}" for tasks in then), "mark_run queued"]
-    assert brief_plan(airflow) == (steps, ["group.first[0]", second, "publish"])
+    assert brief_plan(airflow) == (steps, ["group.first[0]", *second, "publish"])
 
 
 def test_an_index_below_a_lost_index_is_created_only_after_its_parent_has_run(stage):
@@ -293,19 +242,12 @@ def test_one_plan_mends_every_hole(stage):
     assert (plan["lost"], len(plan["incident_ids"])) == (["job[2]", "leaf", "victim"], 3)
 
 
-def test_a_lost_leaf_costs_an_empty_task_rather_than_a_parent(stage):
-    airflow, _ = stage()
-    lose_and_finish(start(airflow, "begin first leaf", begin={"_is_empty": True}), "leaf")
-
-    assert brief_plan(airflow) == ([f"clear begin {LATEST}"], ["begin"])
-
-
 def test_a_child_that_never_waits_for_its_parents_is_left_alone(stage):
     airflow, _ = stage()
     run = start(airflow, "job alert after", mapped=["job"], alert={"trigger_rule": "always"})
     lose_and_finish(run, ("job", 1))
 
-    assert plan_of(airflow)["reruns"] == ["job[0]"]
+    assert others_in(plan_of(airflow)) == ["job[0]"]
 
 
 def test_a_pinned_run_keeps_its_code_whatever_the_site_prefers(stage):
@@ -325,9 +267,10 @@ def test_newer_code_and_its_new_tasks_are_announced(stage, release):
     run = lose_and_finish(start(airflow, "first leaf"), "leaf")
     airflow.publish("dag", with_task(run.version.document, "added"))
 
-    plan = plan_of(airflow)
+    plan = plan_of(airflow, "--rerun", "*")
     assert steps_of(plan)[-1] == "mark_run queued"
-    assert (plan["refused"], plan["reruns"], plan["first_runs"]) == (None, [], ["added"])
+    assert (plan["refused"], plan["reruns"], plan["first_runs"]) == (None, ["leaf"], ["added"])
+    assert [each["task_id"] for each in plan["needs_choice"]] == ["added"]
     assert (
         "The run moves to the DAG's latest version, and so to its newer code." in plan["cautions"]
     )
@@ -371,7 +314,7 @@ def test_a_teardown_that_lost_only_its_record_has_torn_down(stage):
     run = start(airflow, "up job down", "up down", mapped=["job"], up=SETUP, down=TEARDOWN)
     lose_and_finish(run, ("job", 1)).delete_row("down")
 
-    assert plan_of(airflow)["reruns"] == ["down", "job[0]", "up"]
+    assert others_in(plan_of(airflow)) == ["down", "job[0]", "up"]
 
 
 def test_no_plan_clears_its_way_into_another_dag(stage):
@@ -385,8 +328,8 @@ def test_no_plan_clears_its_way_into_another_dag(stage):
 @pytest.mark.parametrize(
     ("release", "exactly", "caution"),
     [
-        ("3.3.1", "3.3.1", None),
-        ("3.3.1", "3.3.2", "These steps have not been run on Airflow 3.3.2."),
+        ("3.3.1", "3.3.2", None),
+        ("3.3.1", "3.3.0", "These steps have not been run on Airflow 3.3.0."),
         ("3.2.0", None, "These steps have not been run on Airflow 3.2.0 or later, before 3.3.0."),
     ],
 )
@@ -395,16 +338,7 @@ def test_a_plan_says_if_it_has_not_been_run_on_the_release(stage, release, exact
     lose_and_finish(start(airflow, "job", mapped=["job"]), ("job", 1))
 
     cautions = plan_of(airflow, **({"airflow.release": exactly} if exactly else {}))["cautions"]
-    assert cautions == ([caution] if caution else [])
-
-
-def pasted(incident, folder):
-    """The arguments of each curl call that the incident's commands make, one shell for each."""
-    fake = 'curl() { printf "%s\\0" "$@" >> calls; printf "\\001" >> calls; }; sleep() { :; }; '
-    for step in incident.evidence["recovery"]["steps"]:
-        if step["command"]:
-            subprocess.run(["sh", "-ec", fake + step["command"]], cwd=folder, check=True)
-    return [call.split("\0")[:-1] for call in (folder / "calls").read_text().split("\1")[:-1]]
+    assert [each for each in cautions if "been run" in each] == ([caution] if caution else [])
 
 
 @pytest.mark.parametrize("release", ["2.11.2", "3.0.6", "3.3.1"])
@@ -446,7 +380,7 @@ def test_in_a_large_dag_only_one_row_is_cleared_on_the_latest_version(stage, rel
     """For each such row Airflow reads the whole DAG anew, which takes minutes."""
     airflow, _ = stage(release=release)
     names = [f"t{number:03}" for number in range(200)]
-    start(airflow, " ".join(["victim", *names]), t000={"depends_on_past": True}).cascade("victim")
+    start(airflow, " ".join(["victim", *names]), t000=LIMITED).cascade("victim")
     if release > "3.4":
         airflow.sql("UPDATE task_instance SET state = 'success'")
 

@@ -24,8 +24,10 @@ def judged(watch, run, *key):
         ("back=success child=success end", "done", []),
         ("child=success back=success", "children_not_rerun", ["child"]),
         ("back=success end", "children_not_rerun", ["child"]),
-        ("back=failed child=upstream_failed end", "failed", ["back", "child"]),
+        ("back=failed child=upstream_failed end", "failed", ["back"]),
         ("back=success child=failed end", "failed", ["child"]),
+        ("child=upstream_failed back=success end", "children_not_rerun", ["child"]),
+        ("back=running back=skipped child=skipped end", "done", []),
         ("end", "failed", ["back", "child"]),
         # Skipped by a mark before the run started again, or by a branch since.
         ("child=skipped end again back=success end", "children_not_rerun", ["child"]),

@@ -58,6 +58,11 @@ DAG, TASK = Name("dag"), Name("task")
 RUN = Name(
     "run", re.compile(r"(?:scheduled|manual|backfill|(?:asset|dataset)_triggered)__[\dT:.+-]+…?")
 )
+# airflow.providers.http.triggers.http.HttpTrigger. A company's own provider may live there too.
+_AIRFLOWS_CLASS = re.compile(
+    r"airflow\.(?:triggers|providers\.(?:airbyte|amazon|apache|cncf|common|databricks|dbt|google"
+    r"|http|microsoft|openai|redis|sftp|snowflake|ssh|standard))\.[\w.]+"
+)
 
 Plain = Annotated[str, Text.PLAIN]
 Prose = Annotated[str, Text.PROSE]
@@ -67,6 +72,7 @@ RunId = Annotated[str, RUN]
 TaskId = Annotated[str, TASK]
 Host = Annotated[str, Name("host")]
 User = Annotated[str, Name("user")]
+TriggerClass = Annotated[str, Name("class", unless=_AIRFLOWS_CLASS)]
 
 
 class LiveJob(TypedDict):

@@ -290,7 +290,9 @@ groups:
       # The pause lets a recovery that restores a row and then clears its children finish.
       - alert: AirflowLostWorkNotRedone
         expr: |
-          dag_work:airflow_watchdog_unsettled:max{job=~".+", work=~"failed|children_not_rerun"} > 0
+          dag_work:airflow_watchdog_unsettled:max{
+            job=~".+", work=~"failed|children_not_rerun|stalled"
+          } > 0
         for: 2m
         labels:
           severity: warning

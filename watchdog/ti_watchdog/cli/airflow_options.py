@@ -1,31 +1,37 @@
 """The options that say where Airflow's API is and how to sign in. None of them takes a secret."""
 
+import functools
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import click
 from pydantic import SecretStr
 
 from ti_watchdog.errors import WatchdogError
-from ti_watchdog.recovery.access import Credentials, Password, TokenFile, read_password
+from ti_watchdog.recovery.access import (
+    Credentials,
+    Password,
+    TokenFile,
+    base_url,
+    read_password,
+    tls_context,
+)
+from ti_watchdog.recovery.api import AirflowApi
 from ti_watchdog.timestamps import parse_duration
 
 FILE = click.Path(path_type=Path, readable=False)
 PASSWORD_VARIABLE = "AIRFLOW_PASSWORD"
 
 
-class Duration(click.ParamType[timedelta]):
-    name = "duration"
-
-    def convert(self, value: Any, param: Any, ctx: Any) -> timedelta:
-        try:
-            return value if isinstance(value, timedelta) else parse_duration(value)
-        except ValueError as error:
-            self.fail(str(error), param, ctx)
+def as_duration(_context: click.Context, _option: click.Parameter, text: str) -> timedelta:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 OPTIONS = (
@@ -50,7 +56,8 @@ OPTIONS = (
     ),
     click.option(
         "--airflow-timeout",
-        type=Duration(),
+        callback=as_duration,
+        metavar="DURATION",
         default="2m",
         show_default=True,
         help="How long Airflow may take to answer a request.",
@@ -64,19 +71,47 @@ def airflow_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def credentials(
-    user: str | None, password_file: Path | None, token_file: Path | None
-) -> Credentials:
-    if token_file and not (user or password_file):
-        return TokenFile(token_file)
-    if token_file or not user:
-        raise WatchdogError("--apply needs either --airflow-user or --airflow-token-file")
-    if ":" in user:
-        raise WatchdogError("--airflow-user takes only the name, and not the password")
-    if password_file:
-        return Password(user, read_password(password_file))
-    if password := os.environ.get(PASSWORD_VARIABLE):
-        return Password(user, SecretStr(password))
-    if not sys.stdin.isatty():
-        raise WatchdogError(f"--airflow-user needs --airflow-password-file or ${PASSWORD_VARIABLE}")
-    return Password(user, SecretStr(click.prompt("Password", hide_input=True, err=True)))
+@dataclass(frozen=True, slots=True)
+class ApiOptions:
+    airflow_url: str | None
+    airflow_user: str | None
+    airflow_password_file: Path | None
+    airflow_token_file: Path | None
+    airflow_ca_file: Path | None
+    airflow_timeout: timedelta
+
+    @property
+    def has_account(self) -> bool:
+        return bool(self.airflow_user or self.airflow_password_file or self.airflow_token_file)
+
+    def connection(self, purpose: str) -> Callable[[bool], AirflowApi]:
+        """It takes whether Airflow is 2. The options are checked now, and not after an audit."""
+        if not self.airflow_url:
+            raise WatchdogError(f"{purpose} needs --airflow-url")
+        if not self.airflow_timeout:
+            raise WatchdogError("--airflow-timeout must be more than 0s")
+        return functools.partial(
+            AirflowApi,
+            base_url(self.airflow_url),
+            self._credentials(purpose),
+            tls_context(self.airflow_ca_file),
+            self.airflow_timeout,
+        )
+
+    def _credentials(self, purpose: str) -> Credentials:
+        user, password_file = self.airflow_user, self.airflow_password_file
+        if self.airflow_token_file and not (user or password_file):
+            return TokenFile(self.airflow_token_file)
+        if self.airflow_token_file or not user:
+            raise WatchdogError(f"{purpose} needs either --airflow-user or --airflow-token-file")
+        if ":" in user:
+            raise WatchdogError("--airflow-user takes only the name, and not the password")
+        if password_file:
+            return Password(user, read_password(password_file))
+        if password := os.environ.get(PASSWORD_VARIABLE):
+            return Password(user, SecretStr(password))
+        if not sys.stdin.isatty():
+            raise WatchdogError(
+                f"--airflow-user needs --airflow-password-file or ${PASSWORD_VARIABLE}"
+            )
+        return Password(user, SecretStr(click.prompt("Password", hide_input=True, err=True)))

@@ -55,7 +55,10 @@ FILTERS = {
     "dag": ("GLOB", "DAG ids that match."),
     "run": ("RUN_ID", "Runs with this id."),
     "group": ("GROUP", "One run's losses, one cause or one signature."),
-    "work": ("WORK", "Of a row that is back: running, done, failed or children_not_rerun."),
+    "work": (
+        "WORK",
+        "Of a row that is back: running, done, failed, children_not_rerun or stalled.",
+    ),
 }
 
 

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -16,7 +16,7 @@ from typing import Any
 import click
 
 from ti_watchdog.cli import EXIT_FINDINGS
-from ti_watchdog.cli.airflow_options import Duration, airflow_options, credentials
+from ti_watchdog.cli.airflow_options import ApiOptions, airflow_options, as_duration
 from ti_watchdog.cli.options import (
     config_option,
     dag_option,
@@ -29,12 +29,12 @@ from ti_watchdog.cli.progress import AuditProgress
 from ti_watchdog.config.load import load_settings
 from ti_watchdog.errors import StateError, WatchdogError
 from ti_watchdog.metadb.database import MetadataDatabase
-from ti_watchdog.recovery.access import base_url, tls_context
 from ti_watchdog.recovery.api import AirflowApi
 from ti_watchdog.recovery.batch import mend_all
 from ti_watchdog.recovery.damaged_run import read_case
 from ti_watchdog.recovery.mending import Means, Mending
 from ti_watchdog.recovery.notes import Notes
+from ti_watchdog.recovery.readiness import exposure_of, held_back, permitted, with_choices
 from ti_watchdog.recovery.result import Ending
 from ti_watchdog.recovery.survey import Found, Survey, Wanted
 from ti_watchdog.render import recovery as render
@@ -42,13 +42,23 @@ from ti_watchdog.render.terminal import printable
 from ti_watchdog.store.file import FILE_NAME
 from ti_watchdog.store.store import Store
 from ti_watchdog.vanished.model import RunRef
+from ti_watchdog.vanished.plan.choices import Choice, Decision, Decisions, TaskName
 from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.read.limits import require_all_read
 from ti_watchdog.words import counted
 
+LEAVE = "leave"
+
+
+def _as_globs(_context: click.Context, _option: click.Parameter, given: Sequence[str]) -> list[str]:
+    globs = [[part.strip() for part in each.split("/")] for each in given]
+    if any(len(parts) > 2 or not all(parts) for parts in globs) or {",", ";"} & {*"".join(given)}:
+        raise click.BadParameter("expected one TASK or DAG/TASK: repeat the flag for more")
+    return ["/".join(parts) for parts in globs]
+
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class Options(ApiOptions):
     ids: Sequence[str]
     config_file: Path | None
     db_url: str | None
@@ -59,14 +69,11 @@ class Options:
     form: str
     apply: bool
     yes: bool
+    rerun: Sequence[str]
+    done: Sequence[str]
+    unguarded: bool
     max_parallel: int
     wait: timedelta
-    airflow_url: str | None
-    airflow_user: str | None
-    airflow_password_file: Path | None
-    airflow_token_file: Path | None
-    airflow_ca_file: Path | None
-    airflow_timeout: timedelta
 
 
 @click.command("recover")
@@ -81,18 +88,34 @@ class Options:
     "--format", "form", type=click.Choice(["table", "json"]), default="table", show_default=True
 )
 @click.option("--apply", is_flag=True, help="Carry the plans out, through Airflow's REST API.")
-@click.option("--yes", is_flag=True, help="Do not ask first.")
+@click.option("--yes", is_flag=True, help="Do not ask. A run that needs a choice is refused.")
+@click.option(
+    "--rerun",
+    multiple=True,
+    callback=_as_globs,
+    metavar="[DAG/]TASK",
+    help="This task may start again, although it has started before. Globs; can be repeated.",
+)
+@click.option(
+    "--done",
+    multiple=True,
+    callback=_as_globs,
+    metavar="[DAG/]TASK",
+    help="This task's work is done: restore or leave it as successful, without running it.",
+)
+@click.option("--unguarded", is_flag=True, help="Apply although Airflow is known to be exposed.")
 @click.option(
     "--max-parallel",
     type=click.IntRange(1),
     default=4,
     show_default=True,
     metavar="N",
-    help="Runs under way at a time.",
+    help="Runs under way at a time, each of another DAG.",
 )
 @click.option(
     "--wait",
-    type=Duration(),
+    callback=as_duration,
+    metavar="DURATION",
     default="30m",
     show_default=True,
     help="How long to follow a run before it is left as running, and the next one begins.",
@@ -107,7 +130,8 @@ def command(**given: Any) -> None:
     options = Options(**given)
     overrides = {"database.url": options.db_url, "state.dir": options.state_dir}
     settings = load_settings(options.config_file, overrides)
-    connect = _connection(options) if options.apply else None
+    decisions = Decisions(options.rerun, options.done)
+    connect = options.connection("--apply") if options.apply else None
     state_dir = Path(os.path.expanduser(settings.state.dir))
     reader, notes, progress = CaseReader(settings), Notes(state_dir), AuditProgress()
     with contextlib.ExitStack() as stack:
@@ -116,20 +140,26 @@ def command(**given: Any) -> None:
         store = _open_store(state_dir, "dir" in settings.state.model_fields_set, stack)
         with database.reading() as source:
             since = start_of_window(options.since, source.now)
-        wanted = Wanted(options.ids, since, options.dag_glob, options.run_id)
+        wanted = Wanted(options.ids, since, options.dag_glob, options.run_id, decisions)
         survey = Survey(database, reader, store, notes, settings.incidents.acknowledged, wanted)
         try:
             found = survey.run(progress.show)
         finally:
             progress.clear()
         _say(render.left_out_lines(survey.left_out))
+        _say(render.left_paused_lines(survey.left_paused(found)))
+        _say(render.unused_lines(decisions, found))
+        is_checked = not options.unguarded and any(each.has_steps for each in found)
+        exposure = exposure_of(database, settings.airflow) if is_checked else None
         if connect:
             look = functools.partial(read_case, database, reader)
-            is_left = _apply(
-                found, options, lambda api: Means(api, look, notes, options.wait, _on_step), connect
-            )
+            _say(render.plan_lines(found), err=options.form == "json")
+            api = connect(bool(found) and found[0].plan.is_airflow_2)
+            found = _ready(held_back(found, exposure), options, api, survey, decisions)
+            is_left = _apply(found, options, Means(api, look, notes, options.wait, _on_step))
         else:
             is_left = _show(found, options)
+            _say([exposure] if exposure else [])
     require_all_read(+survey.left_out)
     if is_left:
         raise click.exceptions.Exit(EXIT_FINDINGS)
@@ -143,28 +173,50 @@ def _show(found: Sequence[Found], options: Options) -> bool:
     return not all(each.is_settled for each in found)
 
 
-def _apply(
-    found: Sequence[Found],
-    options: Options,
-    means: Callable[[AirflowApi], Means],
-    connect: Callable[[bool], AirflowApi],
-) -> bool:
+def _ready(
+    found: list[Found], options: Options, api: AirflowApi, survey: Survey, decisions: Decisions
+) -> list[Found]:
+    """Each run is now refused, or has all the permissions and the choices that it needs."""
+    if not any(each.has_steps or each.damaged.has_paused for each in found):
+        return found
+    api.sign_in()
+    found = permitted(found, api)
+    if not options.yes:
+        before = found
+        found = with_choices(found, survey, decisions, _ask)
+        if changed := [now for now, then in zip(found, before, strict=True) if now is not then]:
+            _say(["", "With those choices:", "", *render.plan_lines(changed)])
+    return [
+        each._replace(obstacle=render.without_a_choice(each.plan))
+        if each.plan.needs_choice and not each.refused
+        else each
+        for each in found
+    ]
+
+
+def _ask(name: TaskName, asked: Sequence[tuple[Found, Choice]]) -> Decision | None:
+    _say(["", *render.question(*name, asked)])
+    possible = [each for each in Decision if all(each in choice.options for _, choice in asked)]
+    text = ", ".join(f"{each} {render.MEANING[each]}" for each in possible)
+    with _needing_an_answer():
+        answer = click.prompt(
+            f"Type {text}, or {LEAVE} to refuse those runs",
+            type=click.Choice([*map(str, possible), LEAVE], case_sensitive=False),
+            show_choices=False,
+            err=True,
+        )
+    return None if answer == LEAVE else Decision(answer)
+
+
+def _apply(found: Sequence[Found], options: Options, means: Means) -> bool:
     is_json = options.form == "json"
-    _say(render.plan_lines(found), err=is_json)
-    if not found:
+    to_send = sum(each.has_steps or each.damaged.has_paused for each in found)
+    if not found or (to_send and not (options.yes or _is_confirmed(to_send))):
+        _say(["Nothing was sent."] if found else [])
         if is_json:
-            _write_json([])
-        return False
-    api = connect(found[0].plan.is_airflow_2)
-    to_send = sum(bool(each.plan.steps and not each.plan.refused) for each in found)
-    if to_send:
-        api.sign_in()
-        if not (options.yes or _is_confirmed(to_send)):
-            _say(["Nothing was sent."])
-            if is_json:
-                _write_json((each, None) for each in found)
-            return True
-    mendings = [Mending(each, means(api)) for each in found]
+            _write_json((each, None) for each in found)
+        return bool(found)
+    mendings = [Mending(each, means) for each in found]
 
     def on_end(mending: Mending) -> None:
         done = sum(each.ending is not None for each in mendings)
@@ -184,23 +236,6 @@ def _apply(
     return any(ending.leaves_work for _, ending in endings)
 
 
-def _connection(options: Options) -> Callable[[bool], AirflowApi]:
-    """The options are checked now, and not after a long audit."""
-    if not options.airflow_url:
-        raise WatchdogError("--apply needs --airflow-url")
-    if not options.airflow_timeout:
-        raise WatchdogError("--airflow-timeout must be more than 0s")
-    return functools.partial(
-        AirflowApi,
-        base_url(options.airflow_url),
-        credentials(
-            options.airflow_user, options.airflow_password_file, options.airflow_token_file
-        ),
-        tls_context(options.airflow_ca_file),
-        options.airflow_timeout,
-    )
-
-
 def _open_store(directory: Path, is_chosen: bool, stack: contextlib.ExitStack) -> Store | None:
     """A misspelt directory must not bring acknowledged losses back into the plans."""
     # The default directory is of no concern to an account that may not look into it.
@@ -216,10 +251,18 @@ def _open_store(directory: Path, is_chosen: bool, stack: contextlib.ExitStack) -
 
 
 def _is_confirmed(runs: int) -> bool:
-    try:
+    with _needing_an_answer():
         return click.confirm(f"Carry out the plans for {counted(runs, 'run')}?", err=True)
+
+
+@contextlib.contextmanager
+def _needing_an_answer() -> Iterator[None]:
+    try:
+        yield
     except click.Abort:
-        raise WatchdogError("no answer was given, so nothing was sent: --yes gives one") from None
+        raise WatchdogError(
+            "no answer was given, so nothing was sent: --yes gives one, with --rerun or --done"
+        ) from None
 
 
 @contextlib.contextmanager

@@ -22,6 +22,8 @@ class VanishedSettings(Section):
     """The pause between two audits."""
     suspected_expiry: PositiveWindow = timedelta(days=1)
     """A suspected loss that nothing confirms in this time is resolved as expired."""
+    stalled_after: PositiveDuration = timedelta(minutes=30)
+    """A lost row that is back warns if its work has neither run nor moved for this long."""
     max_run_rows: Limit = 250_000
     """A run with more task instances is named as not judged. Each takes about 1 KB of memory."""
 

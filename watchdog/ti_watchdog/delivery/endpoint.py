@@ -19,6 +19,7 @@ from ti_watchdog.config.outputs import EndpointSettings, is_web_address
 from ti_watchdog.delivery.courier import Blame, DeliveryError
 from ti_watchdog.incident import Json
 from ti_watchdog.timestamps import as_utc, utc_now
+from ti_watchdog.tls import client_context
 
 # These are about the address, the credentials, the headers or the moment, and not the body.
 OF_THE_ENDPOINT = (401, 402, 404, 405, 407, 408, 410, 411, 414, 415, 421, 423, 425, 426, 429, 431)
@@ -39,7 +40,9 @@ class Endpoint:
     def __init__(self, settings: EndpointSettings, token: SecretStr | None = None) -> None:
         self._settings = settings
         self._token = token
-        self._opener = urllib.request.build_opener(_RefuseRedirects)
+        self._opener = urllib.request.build_opener(
+            _RefuseRedirects, urllib.request.HTTPSHandler(context=client_context())
+        )
 
     def post(self, message: Json, idempotency_key: str) -> None:
         parts = urlsplit(self._url())

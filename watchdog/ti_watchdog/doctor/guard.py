@@ -8,10 +8,11 @@ from ti_watchdog.metadb.cleanups import DIGEST_COLUMNS, DIGEST_TABLE, Form, Obst
 from ti_watchdog.metadb.mysql_server import ENABLE_PERFORMANCE_SCHEMA, grant
 from ti_watchdog.metadb.release import named_release
 from ti_watchdog.metadb.site import Site
+from ti_watchdog.words import enumerated
 
 RUN_ON = (
     *("2.7.3", "2.11.2", "3.0.6", "3.1.7", "3.2.0", "3.2.2"),
-    *("3.3.0", "3.3.1", "3.4.0", "3.4.1"),
+    *("3.3.0", "3.3.1", "3.3.2", "3.4.0", "3.4.1"),
 )
 INSTALL = "Install the guard in the scheduler and the triggerer: see docs/guard.md."
 
@@ -27,7 +28,7 @@ def advice_to_install(site: Site) -> str:
         return "The guard mends it, but needs MySQL 8.0 or MariaDB 10.6: see docs/guard.md."
     trial = "It recognises this release's code, but has not been run on it."
     if run_on := [each for each in RUN_ON if named_release(each).is_within(site.release)]:
-        trial = f"It has been run on Airflow {' and '.join(run_on)}."
+        trial = f"It has been run on Airflow {enumerated(run_on)}."
     unseen = " If it is there already, statement_digests says why it is not seen."
     return f"{INSTALL} {trial}{unseen if site.unseen else ''}"
 

@@ -16,6 +16,7 @@ from ti_watchdog.errors import (
 )
 from ti_watchdog.metadb.session import APPLICATION_NAME, LOCK_WAIT_SECONDS, Session, Values
 from ti_watchdog.metadb.url_options import MYSQL_TLS_MODES, TRUE
+from ti_watchdog.tls import client_context
 
 # The two modes make "name" and || mean what they do elsewhere, so that one text serves all servers.
 PREPARE = f"""
@@ -124,9 +125,7 @@ class MySQLSession(Session):
             return {"ssl_disabled": True}
         if mode is None and not certificate:
             return {}
-        context = ssl.create_default_context(cafile=authority)
-        # The certificates that MySQL makes for itself fail Python 3.13's strict profile.
-        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        context = client_context(cafile=authority)
         context.check_hostname = mode == "verify-full"
         if mode in (None, "require"):
             context.verify_mode = ssl.CERT_NONE

@@ -78,6 +78,11 @@ class Schema:
         return self.has("task_instance", "region_index")
 
     @property
+    def logical_date(self) -> str:
+        """The column of `dag_run`."""
+        return "logical_date" if self.has("dag_run", "logical_date") else "execution_date"
+
+    @property
     def region_join(self) -> str:
         """SQL that `map_index` and `iteration` need after `task_instance ti`."""
         return "LEFT JOIN dynamic_region r ON r.id = ti.region_id" if self.has_regions else ""

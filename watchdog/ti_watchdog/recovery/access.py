@@ -10,6 +10,7 @@ from pydantic import SecretStr
 
 from ti_watchdog.config.misplaced import shown
 from ti_watchdog.errors import WatchdogError
+from ti_watchdog.tls import client_context
 
 # /api/v1 or /api/v2, as in the address of Airflow's API documentation
 API_ROOT = re.compile(r"/api/v[12]$")
@@ -72,7 +73,7 @@ def base_url(text: str) -> str:
 
 def tls_context(ca_file: Path | None) -> ssl.SSLContext:
     try:
-        return ssl.create_default_context(cadata=_certificates(ca_file) if ca_file else None)
+        return client_context(cadata=_certificates(ca_file) if ca_file else None)
     except (ssl.SSLError, ValueError):
         raise WatchdogError(f"{ca_file} does not hold a certificate in PEM form") from None
 

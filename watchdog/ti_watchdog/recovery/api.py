@@ -50,7 +50,7 @@ class AirflowApi:
         self._url = url
         self._credentials = credentials
         self._timeout = timeout
-        self._is_airflow_2 = is_airflow_2
+        self.is_airflow_2 = is_airflow_2
         self._authorization = ""
         # No handler for redirects: one would carry the credentials elsewhere, and lose a POST.
         self._opener = urllib.request.OpenerDirector()
@@ -67,7 +67,7 @@ class AirflowApi:
         """Also shows that the address is an Airflow of the database's major release."""
         try:
             self._authorization = self._new_authorization()
-            self._exchange(Request("GET", f"{api_root(self._is_airflow_2)}/dags?limit=1"))
+            self._exchange(Request("GET", f"{api_root(self.is_airflow_2)}/dags?limit=1"))
         except RequestRefusedError as error:
             raise ApiUnusableError(f"{error}. {self._advice(error.status)}") from None
 
@@ -85,7 +85,7 @@ class AirflowApi:
         if isinstance(self._credentials, TokenFile):
             return f"Bearer {self._credentials.read().get_secret_value()}"
         user, password = self._credentials.user, self._credentials.password.get_secret_value()
-        if self._is_airflow_2:
+        if self.is_airflow_2:
             pair = f"{user}:{password}".encode(errors="surrogateescape")
             return f"Basic {base64.b64encode(pair).decode()}"
         self._authorization = ""
@@ -97,12 +97,12 @@ class AirflowApi:
 
     def _advice(self, status: int) -> str:
         if status not in NOT_SIGNED_IN:
-            major = 2 if self._is_airflow_2 else 3
+            major = 2 if self.is_airflow_2 else 3
             return f"Is this the address, with its path, of the database's Airflow {major}?"
         if not isinstance(self._credentials, Password):
             return f"The token in {self._credentials.path} has expired or is not accepted."
-        advice = "Check the user, the password and the user's role."
-        return f"{advice} {NEEDS_BASIC_AUTH}" if self._is_airflow_2 else advice
+        advice = "Check the user, the password, and that the user's role has can_read on DAGs."
+        return f"{advice} {NEEDS_BASIC_AUTH}" if self.is_airflow_2 else advice
 
     def _exchange(self, request: Request) -> Json:
         headers = {"Accept": "application/json", "User-Agent": f"ti-watchdog/{__version__}"}
@@ -118,7 +118,7 @@ class AirflowApi:
         what = f"{request.method} {self._url}{request.path}"
         try:
             with self._opener.open(sent, timeout=self._timeout.total_seconds()) as response:
-                answer = json.load(response)
+                answer = {} if response.status == HTTPStatus.NO_CONTENT else json.load(response)
         except HTTPError as error:
             with contextlib.closing(error):
                 raise _refusal(what, error, is_signing_in=not self._authorization) from None

@@ -1,8 +1,7 @@
-"""Mends many runs, a few at a time."""
+"""Mends many runs, a few at a time, and those of one DAG one after the other."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ti_watchdog.errors import WatchdogError, describe_bug
 from ti_watchdog.recovery.mending import Mending, Waiting
@@ -16,7 +15,7 @@ def mend_all(
 ) -> str | None:
     """Every one has an ending afterwards. Returns why the work stopped early, if it did."""
     try:
-        _take_turns(deque(mendings), most_at_once, on_end)
+        _take_turns(list(mendings), most_at_once, on_end)
     except KeyboardInterrupt:
         reason = "interrupted"
     except WatchdogError as error:
@@ -31,21 +30,25 @@ def mend_all(
     return reason
 
 
-def _take_turns(
-    queue: deque[Mending], most_at_once: int, on_end: Callable[[Mending], None]
-) -> None:
+def _take_turns(queue: list[Mending], most_at_once: int, on_end: Callable[[Mending], None]) -> None:
     under_way: dict[Mending, Waiting] = {}
     pause = SHORTEST_PAUSE_SECONDS
     while queue or under_way:
-        while queue and len(under_way) < most_at_once:
-            under_way[queue[0]] = queue[0].run()
-            queue.popleft()
+        while len(under_way) < most_at_once and (mending := _next_in(queue, under_way)):
+            under_way[mending] = mending.run()
+            queue.remove(mending)
             pause = SHORTEST_PAUSE_SECONDS
+        at_first = len(under_way)
         for mending, steps in list(under_way.items()):
             next(steps, None)
             if mending.ending:
                 del under_way[mending]
                 on_end(mending)
-        if under_way and (len(under_way) == most_at_once or not queue):
+        if len(under_way) == at_first:
             time.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+
+
+def _next_in(queue: Iterable[Mending], under_way: Iterable[Mending]) -> Mending | None:
+    busy = {each.found.plan.run.dag_id for each in under_way}
+    return next((each for each in queue if each.found.plan.run.dag_id not in busy), None)

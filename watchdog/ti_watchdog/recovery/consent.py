@@ -1,12 +1,24 @@
 """Holds what is about to happen against what a person was shown."""
 
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Sequence
 
 from ti_watchdog.incident import Json
 from ti_watchdog.recovery.damaged_run import Look
-from ti_watchdog.vanished.model import FINISHED, UNMAPPED, Key
-from ti_watchdog.vanished.plan.steps import Clear, MarkRow, MarkRun, Plan, Write, is_covered, named
+from ti_watchdog.vanished.model import FINISHED, IN_FLIGHT, UNMAPPED, Key
+from ti_watchdog.vanished.plan.steps import (
+    Clear,
+    ForgetState,
+    MarkRow,
+    MarkRun,
+    Pause,
+    Plan,
+    StepAside,
+    Unpause,
+    Write,
+    is_covered,
+    named,
+)
 
 
 def beyond_what_was_shown(plan: Plan, shown: Plan) -> str | None:
@@ -17,6 +29,11 @@ def beyond_what_was_shown(plan: Plan, shown: Plan) -> str | None:
     more |= {key for key in plan.reruns if not is_covered(key, repeats)}
     if more:
         return f"it would now run {named(more)} too"
+    if plan.needs_choice:
+        return f"it now needs a choice about {named([each.key for each in plan.needs_choice])}"
+    for step in plan.steps:
+        if isinstance(step, StepAside) and step not in shown.steps:
+            return f"the run {step.run.run_id} would now have to make room for it"
     if plan.changes_code and not shown.changes_code:
         return "it would now move to a newer version of its DAG"
     for mark in (MarkRun("failed"), MarkRun("success")):
@@ -45,13 +62,27 @@ def beyond_the_clear(plan: Plan, clear: Clear, dry_run: Json) -> str | None:
     return named(more) if more else None
 
 
-def was_overtaken(step: Write, planned: Look, now: Look, marked: Set[Key], is_first: bool) -> bool:
+def was_overtaken(step: Write, planned: Look, now: Look, sent: Sequence[Write]) -> bool:
     """Whether someone else has acted since the plan was made, so the step could repeat work."""
     before, after = planned.case, now.case
+    marked = {each.key for each in sent if isinstance(each, MarkRow)}
+    is_first = all(isinstance(each, Pause | ForgetState) for each in sent)
+    is_held = (before.dag.is_paused or Pause() in sent) and Unpause() not in sent
     is_elsewhere = (before.run.state, before.run.end_date) != (after.run.state, after.run.end_date)
     if is_first and (is_elsewhere or planned.lost != now.lost):
         return True
     match step:
+        case Pause():
+            return after.dag.is_paused
+        case Unpause():
+            return bool(now.damage.owed)
+        case StepAside(run):
+            rivals = after.surroundings.rivals
+            return not any(r.ref == run and r.is_running and not r.is_at_work for r in rivals)
+        case MarkRow() if step.is_owed:
+            return False
+        case _ if is_held and not after.dag.is_paused:
+            return True
         case Clear(nothing_runs=True) if after.run.is_active:
             return True
         case Clear(targets):
@@ -60,7 +91,10 @@ def was_overtaken(step: Write, planned: Look, now: Look, marked: Set[Key], is_fi
             changing = {key}
         case _:
             return False
-    return any(
+    is_at_work = any(
+        row.state in IN_FLIGHT and is_covered(key, changing) for key, row in after.rows.items()
+    )
+    return is_at_work or any(
         key not in after.rows or after.rows[key][:3] != row[:3]
         for key, row in before.rows.items()
         if row.state in FINISHED and is_covered(key, changing) and key not in marked

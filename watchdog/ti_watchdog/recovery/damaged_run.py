@@ -9,14 +9,19 @@ from functools import cached_property
 from ti_watchdog.errors import LockedError, OverLimitError, UnreachableError
 from ti_watchdog.metadb.batches import finish
 from ti_watchdog.metadb.database import MetadataDatabase
-from ti_watchdog.vanished.detect.case import Case
+from ti_watchdog.recovery.notes import Note, UnderWay
+from ti_watchdog.timestamps import iso
+from ti_watchdog.vanished.detect.case import NOT_STARTED, Case
 from ti_watchdog.vanished.model import Key, RunRef
+from ti_watchdog.vanished.plan.choices import Decisions
+from ti_watchdog.vanished.plan.damage import Damage, as_meant, left_alone
+from ti_watchdog.vanished.plan.planner import plan_run
 from ti_watchdog.vanished.plan.steps import Plan
 from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.reconcile import Changes, Missing, Reported, reconcile
 from ti_watchdog.vanished.report.aftermath import Aftermath
-from ti_watchdog.vanished.report.recovery import plan_for
-from ti_watchdog.vanished.report.work import Works, WorkState, all_to_redo
+from ti_watchdog.vanished.report.recovery import damage_of
+from ti_watchdog.vanished.report.work import Works, WorkState
 from ti_watchdog.vanished.terms import Work
 
 RETRY_PAUSES_SECONDS = (1, 5)
@@ -26,28 +31,28 @@ NEVER = timedelta.max
 @dataclass(frozen=True)
 class Look:
     aftermath: Aftermath
-    lost: Set[Key]
-    """Missing, with their work undone."""
-    records: Set[Key]
-    """Missing, but their work was done."""
     back: Mapping[Key, WorkState]
     only_marked: Set[Key]
     """Successful only because the run was marked so."""
-    announced: Set[Key]
+    damage: Damage
 
     @property
     def case(self) -> Case:
         return self.aftermath.case
 
     @property
+    def lost(self) -> Set[Key]:
+        return self.damage.lost
+
+    @property
     def is_settled(self) -> bool:
         is_done = all(state.work is Work.DONE for state in self.back.values())
-        return is_done and not self.lost and not self.only_marked
+        has_steps_left = self.damage.is_under_way and self.plan.steps
+        return is_done and not (self.lost or self.only_marked or has_steps_left)
 
     @cached_property
     def plan(self) -> Plan:
-        to_redo = all_to_redo(self.back.values())
-        return plan_for(self.aftermath, self.lost, to_redo | self.only_marked, self.announced)
+        return plan_run(self.damage)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,23 +62,52 @@ class DamagedRun:
     """What the daemon and the notes know, and the database may no longer show."""
     keys: frozenset[Key]
     """The rows to bring back. Other missing rows are acknowledged, or only suspected."""
+    decisions: Decisions
     is_marked_successful: bool = False
+    under_way: UnderWay | None = None
+
+    @property
+    def has_paused(self) -> bool:
+        return bool(self.under_way and self.under_way.has_paused)
 
     def look_at(self, case: Case, announced: Set[Key] = frozenset()) -> Look:
-        changes = changes_in(case, self.reported)
-        missing = {key: each for key, each in changes.missing.items() if key in self.keys}
-        records = {key for key, each in missing.items() if each.is_record_only}
-        works, returned = Works(case), sorted(self.keys & changes.back.keys())
+        changes, decisions = changes_in(case, self.reported), self.decisions
+        under_way = self.under_way or UnderWay({}, {})
+        has_paused = _is_still_paused(case, under_way)
+        waiting = {key.task_id for key in self.keys if _waits(case, key)}
+        # A choice is for one start. It is known to be unspent only while nothing can have run.
+        earlier = {
+            (self.run.dag_id, task): each
+            for task, each in under_way.decisions.items()
+            if has_paused or task in waiting
+        }
+        decisions = replace(decisions, answers={**earlier, **decisions.answers})
+        records = {key for key, each in changes.missing.items() if each.is_record_only}
+        owed = {key: state for key, state in under_way.marks.items() if _waits(case, key)}
+        put_back = {key: owed[key] for key in owed.keys() - self.keys}
+        works = Works(as_meant(case, put_back), left_alone(case, decisions))
+        returned = sorted(self.keys & changes.back.keys())
         back = {key: works.of(key, changes.back[key]) for key in returned}
         marked = case.rows.items() if self.is_marked_successful else ()
-        return Look(
-            Aftermath(case, changes.missing, changes.undone),
-            missing.keys() - records,
-            records,
-            back,
-            {key for key, row in marked if row.state == "success" and not row.try_number},
-            announced,
+        only_marked = {key for key, row in marked if row.state == "success" and not row.try_number}
+        only_marked -= under_way.marks.keys()
+        aftermath = Aftermath(case, changes.missing, changes.undone)
+        damage = damage_of(aftermath, (self.keys & changes.missing.keys()) - records, records, back)
+        damage = replace(
+            damage,
+            back=damage.back | only_marked,
+            to_redo=damage.to_redo | only_marked,
+            decisions=decisions,
+            announced=announced,
+            is_under_way=self.under_way is not None,
+            owed=owed,
+            has_paused=has_paused,
         )
+        return Look(aftermath, back, only_marked, damage)
+
+    def with_note(self, note: Note | None) -> "DamagedRun":
+        is_marked = bool(note and note.is_marked_successful)
+        return replace(self, is_marked_successful=is_marked, under_way=note and note.under_way)
 
     def remembering(self, case: Case) -> "DamagedRun":
         """With its rows known, so that each is followed when it is back, or is lost once more."""
@@ -81,6 +115,16 @@ class DamagedRun:
         back = {key: Missing(None, had_finished) for key, had_finished in changes.back.items()}
         missing = {**back, **changes.missing}
         return replace(self, reported=replace(self.reported, missing=missing))
+
+
+def _is_still_paused(case: Case, under_way: UnderWay) -> bool:
+    """If the run has started since we may have unpaused the DAG, a pause is someone else's."""
+    has_not_started = under_way.start_at_unpause in (None, iso(case.run.start_date) or "")
+    return under_way.has_paused and case.dag.is_paused and has_not_started
+
+
+def _waits(case: Case, key: Key) -> bool:
+    return key in case.rows and case.rows[key].state in NOT_STARTED
 
 
 def changes_in(case: Case, reported: Reported) -> Changes:

@@ -2,47 +2,66 @@
 
 Each method that waits is a generator, which yields whenever there is nothing to do for a while.
 One thread can thus mend several runs, and an interrupt finds every one at a known step.
+While it has its DAG paused, a mending neither yields nor takes an interrupt.
 """
 
+import contextlib
 import shlex
+import signal
 import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
+from ti_watchdog.errors import WatchdogError
 from ti_watchdog.recovery.api import ROLLED_BACK, AirflowApi, RequestRefusedError
 from ti_watchdog.recovery.consent import beyond_what_was_shown, was_overtaken
 from ti_watchdog.recovery.damaged_run import Look
-from ti_watchdog.recovery.notes import Note, Notes
+from ti_watchdog.recovery.notes import Note, Notes, UnderWay
 from ti_watchdog.recovery.progress import (
     cools_down_at,
     ending_of,
     has_failed_since,
     has_rows,
+    scheduler_beats,
     shows_effect,
 )
 from ti_watchdog.recovery.result import Ending, Result
+from ti_watchdog.recovery.run_note import made_room, what_is_done
 from ti_watchdog.recovery.sender import Sender, StepError
 from ti_watchdog.recovery.survey import Found
+from ti_watchdog.timestamps import iso
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.model import Key, RunRef
+from ti_watchdog.vanished.plan.choices import Decision
 from ti_watchdog.vanished.plan.steps import (
     AwaitEnd,
     AwaitRows,
-    ChangeDag,
-    Clear,
+    AwaitScheduler,
     MarkRow,
     MarkRun,
-    Step,
+    Pause,
+    StepAside,
+    Unpause,
+    Why,
     Write,
+    restarts,
 )
 from ti_watchdog.words import sentence
 
 # A wait between two steps is not cut short by --wait, as that would leave the run half mended.
 BETWEEN_STEPS = timedelta(minutes=2)
 REPLICA_LAG = timedelta(seconds=10)
+# How long another `recover` may be expected to keep a DAG paused.
+OTHERS_PAUSE = timedelta(seconds=30)
+PAUSE_SECONDS = 0.2
 MOST_PLANS = 20
 MOST_ROLLBACKS = 2
+INTERRUPTS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+STILL_PAUSED = (
+    "THE DAG IS STILL PAUSED, so that nothing runs twice or out of order. "
+    "Do not unpause it by hand: the same command does that."
+)
 
 Waiting = Generator[None, None, None]
 
@@ -69,27 +88,28 @@ class Mending:
         self._deadline = 0.0
         self._last_sent: Write | None = None
         self._restarted_from: Case | None = None
-        self._is_only_watching = self._has_cooled_down = False
+        self._is_only_watching = self._has_cooled_down = self._has_claim = False
         self._rollbacks = 0
 
     def run(self) -> Waiting:
         self._deadline = time.monotonic() + self._means.wait.total_seconds()
         try:
-            self._require_something_to_do()
-            look = yield from self._act_and_watch()
-            # A run that ends while a clear is under way keeps the cleared rows waiting.
-            if self.found.plan.steps and look.plan.steps == (MarkRun("queued"),) and not look.lost:
-                look = yield from self._act_and_watch()
-            is_unseen = self._is_outdated(look)
-            self.ending = Ending(Result.RUNNING) if is_unseen else ending_of(look, self.found, True)
+            try:
+                self.ending = yield from self._mend()
+            except (_EndedError, StepError, RequestRefusedError):
+                self._let_go_of_the_dag()
+                raise
         except _EndedError as ended:
-            self.ending = ended.ending
+            self.ending = self._with_warning(ended.ending)
         except StepError as error:
             self.stop(str(error))
         except RequestRefusedError as error:
             self.stop(str(error), is_api_error=True)
-        self._means.notes.release(self._damaged.run)
-        if self.ending and not self.ending.leaves_work:
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, INTERRUPTS)
+        self._give_up_claim()
+        is_over = self.ending and (self.ending.is_final or not self.ending.leaves_work)
+        if is_over and not self._damaged.has_paused:
             self._means.notes.discard(self._damaged.run)
 
     def stop(self, reason: str, *, is_api_error: bool = False) -> None:
@@ -109,23 +129,42 @@ class Mending:
             )
         else:
             result, more = Result.REFUSED, "Nothing was changed in this run."
-        self.ending = Ending(result, f"{_as_sentence(reason)} {more}", is_api_error)
+        ending = Ending(result, f"{_as_sentence(reason)} {more}", is_api_error)
+        self.ending = self._with_warning(ending)
 
-    def _require_something_to_do(self) -> None:
+    def _with_warning(self, ending: Ending) -> Ending:
+        if not self._damaged.has_paused:
+            return ending
+        result = ending.result if ending.leaves_work else Result.FAILED
+        return ending._replace(
+            result=result, detail=f"{STILL_PAUSED} {ending.detail or ''}".strip()
+        )
+
+    def _mend(self) -> Generator[None, None, Ending]:
         found = self.found
-        if found.plan.refused:
-            raise _EndedError(Ending(Result.REFUSED, found.plan.refused))
-        if found.is_settled:
-            raise _EndedError(Ending(Result.RECOVERED if found.is_noted else Result.NOTHING_TO_DO))
+        if found.refused and not self._damaged.has_paused:
+            return Ending(Result.REFUSED, found.refused, found.lacks_permissions)
+        if found.is_settled and not found.is_noted:
+            return Ending(Result.NOTHING_TO_DO)
+        look = yield from self._act_and_watch()
+        # A run that ends while a clear is under way keeps the cleared rows waiting.
+        if found.plan.steps and look.plan.steps == (MarkRun("queued"),) and not look.lost:
+            look = yield from self._act_and_watch()
+        ending = None if self._is_outdated(look) else ending_of(look, found, True)
+        return ending or Ending(Result.RUNNING)
 
     def _act_and_watch(self) -> Generator[None, None, Look]:
         # With no steps shown nobody has said yes to any, whatever the run needs by now.
-        if self.found.plan.steps:
+        if self.found.plan.steps or self._damaged.under_way:
             self._is_only_watching = False
-            while not self._means.notes.claim(self._damaged.run):
-                yield
+            yield from self._claim()
             yield from self._take_the_steps()
-            self._means.notes.release(self._damaged.run)
+            self._let_go_of_the_dag()
+            if self._damaged.has_paused:
+                raise StepError("the steps could not be finished")
+            if self._damaged.under_way:
+                self._save_note(None)
+            self._give_up_claim()
         self._is_only_watching = True
 
         def is_decided(look: Look) -> bool:
@@ -134,13 +173,33 @@ class Mending:
         yield from self._until(is_decided, timedelta(0), at_least_to=self._deadline)
         return self._look()
 
+    def _claim(self) -> Waiting:
+        notes, run = self._means.notes, self._damaged.run
+        # Until the DAG is ours, a note may be that of a command which is still at work.
+        self._damaged = replace(self._damaged, under_way=None)
+        while not notes.claim(run):
+            if time.monotonic() >= self._deadline:
+                detail = "Another `recover` is at work on this DAG, and this one sent nothing."
+                raise _EndedError(Ending(Result.RUNNING, detail))
+            yield
+        self._has_claim, self._damaged = True, self._damaged.with_note(notes.of(run))
+        if self._damaged.has_paused:
+            signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTS)
+        elif Pause() in self.found.plan.steps:
+            yield from self._until(lambda look: not look.case.dag.is_paused, OTHERS_PAUSE)
+
+    def _give_up_claim(self) -> None:
+        if self._has_claim:
+            self._means.notes.release(self._damaged.run)
+            self._has_claim = False
+
     def _take_the_steps(self) -> Waiting:
         for _ in range(MOST_PLANS):
             look = self._look()
             if has_failed_since(look, self.found.seen_at):
                 return  # Trying failed work once more takes a new plan, and a new yes.
-            if look.plan.refused:
-                raise StepError(look.plan.refused) if self._last_sent else self._refusal(look)
+            if refused := look.plan.refused or self.found.refused:
+                raise StepError(refused) if self._last_sent else _refusal(refused)
             if not look.plan.steps:
                 return
             if more := beyond_what_was_shown(look.plan, self.found.plan):
@@ -152,7 +211,7 @@ class Mending:
                 self._rollbacks += 1
                 if error.status not in ROLLED_BACK or self._rollbacks > MOST_ROLLBACKS:
                     raise
-                yield
+                yield from self._idle()
         raise StepError("the run keeps changing")
 
     def _follow(self, look: Look) -> Generator[None, None, bool]:
@@ -168,34 +227,61 @@ class Mending:
                 return False
             # All of them first, so that a refusal leaves the run as it was.
             sender.rehearse(steps)
-        marked: set[Key] = set()
-        for place, step in enumerate(steps):
+        sent: list[Write] = []
+        for step in steps:
             match step:
                 case AwaitEnd():
-                    yield from self._await_the_end(step)
+                    yield from self._await_the_end(step, is_first=not sent)
                     self._has_cooled_down = False
                     return False
                 case AwaitRows(keys):
                     self._means.on_step(look.plan.run, step.text)
                     yield from self._await_rows(set(keys))
-                case ChangeDag():
-                    raise self._refusal(look)
+                case AwaitScheduler():
+                    self._means.on_step(look.plan.run, step.text)
+                    yield from self._await_the_schedulers()
                 case _:
-                    if place:
+                    if sent:
                         sender.rehearse([step])
+                    else:
+                        self._begin(sender, look)
                     now = self._look()
-                    if was_overtaken(step, look, now, marked, is_first=not place):
-                        yield
+                    if was_overtaken(step, look, now, sent):
+                        yield from self._idle()
                         return False
-                    self._send(sender, now, step, next(iter(steps[place + 1 :]), None))
-                    marked |= {step.key} if isinstance(step, MarkRow) else set()
+                    self._send(sender, now, step)
+                    sent.append(step)
                     yield from self._await_the_effect(step, look)
+        if self._damaged.is_marked_successful:
+            self._damaged = replace(self._damaged, is_marked_successful=False)
         return True
 
-    def _send(self, sender: Sender, look: Look, step: Write, next_step: Step | None) -> None:
-        if step == MarkRun("success"):
-            self._damaged = replace(self._damaged, is_marked_successful=True)
-        self._save_note(look)
+    def _begin(self, sender: Sender, look: Look) -> None:
+        """Both notes come before the first step, so that they are there whatever stops it."""
+        plan, earlier = look.plan, self._damaged.under_way
+        under_way = earlier or UnderWay({}, {})
+        decisions = {key.task_id: Decision.RERUN for key in (*look.lost, *look.damage.back)}
+        decisions |= {each.key.task_id: each.decision for each in plan.choices if each.decision}
+        marks = {mark.key: mark.state for mark in plan.owed_marks}
+        self._damaged = replace(self._damaged, keys=self._damaged.keys | look.lost)
+        self._save_note(
+            under_way._replace(
+                decisions={**under_way.decisions, **decisions}, marks={**under_way.marks, **marks}
+            )
+        )
+        if not earlier and not sender.add_to_note(what_is_done(plan, look.case.now)):
+            self._means.on_step(
+                plan.run, "The run's note in Airflow is full, and is left as it is."
+            )
+
+    def _send(self, sender: Sender, look: Look, step: Write) -> None:
+        if isinstance(step, MarkRow) and step.is_owed and step.key in look.case.rows:
+            state = look.case.rows[step.key].state
+            if state in ("running", "deferred"):
+                raise StepError(f"{step.key} has started: has someone unpaused the DAG?")
+        if isinstance(step, StepAside):
+            sender.add_to_note(made_room(look.plan, look.case.now), step.run)
+        self._note_beforehand(step, look)
         self._means.on_step(look.plan.run, step.text)
         # Set first: a request that gets no answer may still take effect.
         before, self._last_sent = self._last_sent, step
@@ -204,16 +290,56 @@ class Mending:
         except RequestRefusedError:
             self._last_sent = before
             raise
-        if step == MarkRun("queued") or (isinstance(step, Clear) and step.requeues):
+        if isinstance(step, Unpause):
+            self._note_the_unpause()
+        if restarts([step]):
             self._restarted_from = look.case
-        sender.read_back(step, look.case.run, next_step)
-        if self._damaged.is_marked_successful and next_step is None:
-            self._damaged = replace(self._damaged, is_marked_successful=False)
-            self._save_note(look)
+        sender.read_back(step, look.case.run)
 
-    def _save_note(self, look: Look) -> None:
-        keys = frozenset({*look.lost, *look.back})
-        self._means.notes.save(Note(look.plan.run, keys, self._damaged.is_marked_successful))
+    def _note_beforehand(self, step: Write, look: Look) -> None:
+        under_way = self._damaged.under_way
+        assert under_way
+        if isinstance(step, Pause):
+            signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTS)
+            self._save_note(under_way._replace(has_paused=True, start_at_unpause=None))
+        elif isinstance(step, Unpause):
+            start = iso(look.case.run.start_date) or ""
+            self._save_note(under_way._replace(start_at_unpause=start))
+        elif isinstance(step, MarkRun) and step.state != "queued":
+            if step.state == "success":
+                self._damaged = replace(self._damaged, is_marked_successful=True)
+            self._save_note(under_way._replace(has_ended_run=True))
+
+    def _note_the_unpause(self) -> None:
+        assert self._damaged.under_way
+        self._save_note(self._damaged.under_way._replace(has_paused=False, marks={}))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, INTERRUPTS)
+
+    def _save_note(self, under_way: UnderWay | None) -> None:
+        damaged = self._damaged = replace(self._damaged, under_way=under_way)
+        note = Note(damaged.run, damaged.keys, damaged.is_marked_successful, under_way)
+        self._means.notes.save(note)
+
+    def _let_go_of_the_dag(self) -> None:
+        """The plan has come to an end with the DAG paused. It stays so only if that is safer."""
+        under_way = self._damaged.under_way
+        if not (self._has_claim and under_way and under_way.has_paused):
+            return
+        sender = Sender(self._means.api, self.found.plan)
+        with contextlib.suppress(StepError, WatchdogError):
+            case = self._means.read_case(self._damaged.run)
+            damage = self._damaged.look_at(case).damage if case else None
+            if damage and damage.has_paused:
+                has_past = any(task.depends_on_past for task in damage.case.tasks.values())
+                if has_past and under_way.has_ended_run and not damage.case.run.is_active:
+                    return
+                for key, state in damage.owed.items():
+                    sender.send(mark := MarkRow(key, state, Why.TO_PUT_IT_BACK))
+                    sender.read_back(mark, damage.case.run)
+            if damage is None or damage.has_paused:
+                self._means.on_step(self._damaged.run, Unpause.text)
+                sender.send(Unpause())
+            self._note_the_unpause()
 
     def _await_agreement(self, sender: Sender) -> Waiting:
         if not (yield from self._until(lambda look: sender.sees(look.case.run), REPLICA_LAG)):
@@ -222,14 +348,17 @@ class Mending:
                 "Do they belong to one Airflow, and is the database up to date?"
             )
 
-    def _await_the_end(self, step: AwaitEnd) -> Waiting:
+    def _await_the_end(self, step: AwaitEnd, is_first: bool) -> Waiting:
         self._means.on_step(self._damaged.run, step.text)
 
-        def has_ended(look: Look) -> bool:
-            return not look.case.run.is_active and not self._is_outdated(look)
+        def is_over(look: Look) -> bool:
+            # It may turn out that the run cannot end, or need not.
+            has_another_way = is_first and look.plan.steps[:1] != (step,)
+            return has_another_way or not (look.case.run.is_active or self._is_outdated(look))
 
+        self._let_go_of_the_dag()
         patience = BETWEEN_STEPS if self._last_sent else timedelta(0)
-        if (yield from self._until(has_ended, patience, at_least_to=self._deadline)):
+        if (yield from self._until(is_over, patience, at_least_to=self._deadline)):
             return
         if self._last_sent:
             raise StepError("the run has not ended within --wait")
@@ -244,6 +373,15 @@ class Mending:
         yield from self._until(is_over, at_least_to=self._deadline)
         if not has_rows(self._look(), keys):
             raise StepError("Airflow has not created the missing rows")
+
+    def _await_the_schedulers(self) -> Waiting:
+        before = scheduler_beats(self._look())
+
+        def have_moved_on(look: Look) -> bool:
+            return all(before.get(job) != at for job, at in scheduler_beats(look).items())
+
+        if not (yield from self._until(have_moved_on)):
+            raise StepError("a scheduler has not finished its loop")
 
     def _await_the_effect(self, step: Write, before: Look) -> Waiting:
         """It has taken place already, so only a replica keeps us waiting."""
@@ -260,8 +398,14 @@ class Mending:
         while not condition(self._look()):
             if time.monotonic() >= deadline:
                 return False
-            yield
+            yield from self._idle()
         return True
+
+    def _idle(self) -> Waiting:
+        if self._damaged.has_paused:
+            time.sleep(PAUSE_SECONDS)
+        else:
+            yield
 
     def _look(self) -> Look:
         if (case := self._means.read_case(self._damaged.run)) is None:
@@ -273,8 +417,9 @@ class Mending:
         before, run = self._restarted_from, look.case.run
         return bool(before and not run.is_active and run.end_date == before.run.end_date)
 
-    def _refusal(self, look: Look) -> _EndedError:
-        return _EndedError(Ending(Result.REFUSED, look.plan.refused))
+
+def _refusal(reason: str) -> _EndedError:
+    return _EndedError(Ending(Result.REFUSED, reason))
 
 
 def _as_sentence(text: str) -> str:

@@ -1,6 +1,7 @@
 """Which rows `recover` has begun to bring back, so that it can finish after it was killed.
 
-Once a row is back, the database no longer shows that it was ever lost. A note holds no steps.
+Once a row is back, the database no longer shows that it was ever lost, nor that a waiting row must
+not run, nor who paused the DAG. A note holds no steps.
 """
 
 import contextlib
@@ -8,14 +9,30 @@ import errno
 import fcntl
 import json
 import os
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from ti_watchdog.errors import StateError
 from ti_watchdog.vanished.model import Key, RunRef
+from ti_watchdog.vanished.plan.choices import Decision
 
 FOLDER = "recover"
+
+
+class UnderWay(NamedTuple):
+    """What holds from a plan's first step to its last."""
+
+    decisions: Mapping[str, Decision]
+    """By task."""
+    marks: Mapping[Key, str]
+    """The rows that must not run, and the state that each is to get."""
+    has_paused: bool = False
+    start_at_unpause: str | None = None
+    """Once the request to unpause may have been sent: the run's start date then, if it had one."""
+    has_ended_run: bool = False
+    """Until the run is cleared, it lets later runs pass that depend on it."""
 
 
 class Note(NamedTuple):
@@ -23,6 +40,11 @@ class Note(NamedTuple):
     keys: frozenset[Key]
     is_marked_successful: bool = False
     """The run was marked successful to get its rows back, and they are not cleared yet."""
+    under_way: UnderWay | None = None
+
+    @property
+    def has_paused(self) -> bool:
+        return bool(self.under_way and self.under_way.has_paused)
 
 
 class Notes:
@@ -33,22 +55,17 @@ class Notes:
         self._locks: IO[bytes] | None = None
 
     def __iter__(self) -> Iterator[Note]:
-        for path in sorted(self._folder.glob("*.json")):
-            try:
-                saved = json.loads(path.read_bytes())
-                keys = frozenset(Key(*key) for key in saved["keys"])
-                yield Note(RunRef(*saved["run"]), keys, saved["is_marked_successful"])
-            except FileNotFoundError:
-                continue  # Another command has just finished that run.
-            except (OSError, ValueError, TypeError, LookupError):
-                raise StateError(f"cannot read the note {path}: mend or delete it") from None
+        return filter(None, map(_read, sorted(self._folder.glob("*.json"))))
+
+    def of(self, run: RunRef) -> Note | None:
+        return _read(self._path(run))
 
     def claim(self, run: RunRef) -> bool:
-        """False while another command has the run. The claim ends with `release` or the process."""
+        """False while another command has its DAG. The claim ends with `release` or the process."""
         with self._writing():
             self._locks = self._locks or (self._folder / "lock").open("ab")
             try:
-                fcntl.lockf(self._locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, run.id)
+                fcntl.lockf(self._locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _lock_of(run))
             except OSError as error:
                 if error.errno not in (errno.EACCES, errno.EAGAIN):
                     raise
@@ -57,7 +74,7 @@ class Notes:
 
     def release(self, run: RunRef) -> None:
         if self._locks:
-            fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, run.id)
+            fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, _lock_of(run))
 
     def close(self) -> None:
         if self._locks:
@@ -67,8 +84,14 @@ class Notes:
     def save(self, note: Note) -> None:
         path = self._path(note.run)
         draft = path.with_suffix(f".{os.getpid()}.draft")
+        saved: dict[str, Any] = note._asdict() | {"keys": sorted(note.keys)}
+        if under_way := note.under_way:
+            saved["under_way"] = under_way._asdict() | {"marks": list(under_way.marks.items())}
         with self._writing():
-            draft.write_text(json.dumps(note._asdict() | {"keys": sorted(note.keys)}))
+            with draft.open("w") as file:
+                json.dump(saved, file)
+                file.flush()
+                os.fsync(file)  # The step that follows must not outlive its note.
             draft.replace(path)
 
     def discard(self, run: RunRef) -> None:
@@ -87,3 +110,23 @@ class Notes:
                 f"cannot keep notes in {self._folder}: {error.strerror}. "
                 "Give a --state-dir that can be written"
             ) from None
+
+
+def _read(path: Path) -> Note | None:
+    try:
+        saved = json.loads(path.read_bytes())
+        if under_way := saved.get("under_way"):
+            decisions = {task: Decision(each) for task, each in under_way["decisions"].items()}
+            marks = {Key(*key): state for key, state in under_way["marks"]}
+            under_way = UnderWay(**under_way | {"decisions": decisions, "marks": marks})
+        keys = frozenset(Key(*key) for key in saved["keys"])
+        return Note(RunRef(*saved["run"]), keys, saved["is_marked_successful"], under_way)
+    except FileNotFoundError:
+        return None  # Another command may just have finished that run.
+    except (OSError, ValueError, TypeError, LookupError, AttributeError):
+        raise StateError(f"cannot read the note {path}: mend or delete it") from None
+
+
+def _lock_of(run: RunRef) -> int:
+    """One for each DAG, as a pause is the whole DAG's."""
+    return zlib.crc32(run.dag_id.encode())

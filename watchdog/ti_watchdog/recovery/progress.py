@@ -8,15 +8,20 @@ from ti_watchdog.recovery.result import Ending, Result
 from ti_watchdog.recovery.survey import Found
 from ti_watchdog.vanished.detect.judge import lacks_row
 from ti_watchdog.vanished.model import FINISHED, NO_STATE, Key
+from ti_watchdog.vanished.plan.cautions import unrelated_failures
 from ti_watchdog.vanished.plan.curl import EXECUTOR_LAG_SECONDS
 from ti_watchdog.vanished.plan.steps import (
     Clear,
     CreateRows,
     MarkRow,
     MarkRun,
+    Pause,
+    Unpause,
+    Why,
     Write,
     is_covered,
     named,
+    named_with,
 )
 from ti_watchdog.vanished.report.work import all_to_redo
 from ti_watchdog.vanished.terms import Work
@@ -40,16 +45,26 @@ def has_rows(look: Look, keys: Iterable[Key]) -> bool:
 
 
 def has_failed_since(look: Look, moment: datetime) -> bool:
+    """Or has started and been lost once more."""
     rows = (look.case.rows[key] for key in all_to_redo(look.back.values()))
-    return any(row.state == "failed" and (row.end_date or moment) > moment for row in rows)
+    tries = filter(None, map(look.case.surroundings.last_tries.get, look.lost))
+    return any(row.state == "failed" and (row.end_date or moment) > moment for row in rows) or any(
+        (each.deferred_at or each.started_at) > moment for each in tries
+    )
 
 
 def shows_effect(step: Write, before: Look, now: Look) -> bool:
     """For the steps whose effect lies in rows that nothing else moves on."""
     match step:
-        case CreateRows() | MarkRun("success") | MarkRow(state="success"):
+        case CreateRows() | MarkRun("success") | MarkRow(why=Why.TO_CREATE_ROWS):
             holes = (key for key in before.lost if (key.task_id, 0) not in before.case.indexes)
             return has_rows(now, holes)
+        case Pause() | Unpause():
+            return now.case.dag.is_paused == isinstance(step, Pause)
+        case MarkRow(key) if step.is_owed:
+            return key not in now.damage.owed
+        case Clear() if now.case.dag.is_paused and step.requeues:
+            return now.case.run.is_active
         case Clear(targets, requeues=False) if not now.case.run.is_active:
             cleared = set(targets)
             return all(
@@ -68,20 +83,33 @@ def ending_of(look: Look, found: Found, is_time_up: bool) -> Ending | None:
     is_ours_done = found.is_active and all(
         row.state in FINISHED for key, row in case.rows.items() if is_covered(key, reruns)
     )
-    if look.is_settled and (is_stopped or is_ours_done or is_time_up):
-        failed = [
-            k for k, row in case.rows.items() if row.state == "failed" and is_covered(k, reruns)
-        ]
-        return Ending(
-            Result.RECOVERED, f"But {named(failed)} ran again and failed." if failed else None
-        )
     is_held = case.dag.is_paused or case.dag.is_stale
+    if look.is_settled and (is_stopped or is_ours_done or is_time_up or is_held):
+        return settled_ending(look)
     moved_at = max(filter(None, (case.newest_update, case.run.updated_at)), default=case.now)
     if not (is_stopped or is_time_up or (is_held and case.now - moved_at > AT_REST)):
         return None
     if trouble := _trouble(look, is_stopped):
         return Ending(Result.FAILED, trouble)
     return Ending(Result.RUNNING, "Its DAG is paused, or its file is gone." if is_held else None)
+
+
+def settled_ending(look: Look) -> Ending:
+    run, failed = look.case.run, unrelated_failures(look.case, set())
+    if run.state == "failed" or (failed and run.is_active):
+        why = f"{named_with(failed, 'has', 'have')} failed" if failed else "the run is failed"
+        detail = (
+            f"The lost work is done, but {why}, which no recovery mends. "
+            "Look into that, and clear it in Airflow."
+        )
+        return Ending(Result.FAILED, detail, is_final=True)
+    return Ending(Result.RECOVERED)
+
+
+def scheduler_beats(look: Look) -> dict[int, datetime]:
+    """A scheduler writes its heartbeat between two loops."""
+    schedulers = (job for job in look.case.jobs if job.component == "scheduler")
+    return {job.id: look.case.now - timedelta(seconds=job.heartbeat_age) for job in schedulers}
 
 
 def _trouble(look: Look, is_stopped: bool) -> str | None:
@@ -94,5 +122,6 @@ def _trouble(look: Look, is_stopped: bool) -> str | None:
     if is_stopped or any(
         state.work is not Work.RUNNING for state in look.back.values() if state.to_redo
     ):
-        return f"{named(to_redo | look.only_marked)} has yet to run. Recover the run again."
+        have = named_with(to_redo | look.only_marked, "has", "have")
+        return f"{have} yet to run. Recover the run again."
     return None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 class Result(StrEnum):
     RECOVERED = "recovered"
-    """The lost work, and what depended on it, have succeeded."""
+    """The lost work, and what depended on it, are done, and the run has not failed."""
     RUNNING = "running"
     FAILED = "failed"
     REFUSED = "refused"
@@ -18,6 +18,8 @@ class Ending(NamedTuple):
     result: Result
     detail: str | None = None
     is_api_error: bool = False
+    is_final: bool = False
+    """The loss is mended, whatever else is wrong with the run."""
 
     @property
     def leaves_work(self) -> bool:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 from datetime import datetime
+from http import HTTPStatus
 
 from ti_watchdog.incident import Json
-from ti_watchdog.recovery.api import AirflowApi, ApiUnusableError
+from ti_watchdog.recovery.api import AirflowApi, ApiUnusableError, RequestRefusedError
 from ti_watchdog.recovery.consent import beyond_the_clear
 from ti_watchdog.timestamps import as_utc
-from ti_watchdog.vanished.model import ACTIVE_RUN, Run
+from ti_watchdog.vanished.model import ACTIVE_RUN, Run, RunRef
 from ti_watchdog.vanished.plan.requests import (
     Request,
     clear_request,
@@ -15,10 +16,12 @@ from ti_watchdog.vanished.plan.requests import (
     row_path,
     run_path,
 )
-from ti_watchdog.vanished.plan.steps import AwaitEnd, Clear, MarkRow, MarkRun, Plan, Step, Write
+from ti_watchdog.vanished.plan.steps import Clear, MarkRow, MarkRun, Plan, Step, Unpause, Write
 
 # The API and the database may round a time differently.
 SAME_TIME_SECONDS = 0.01
+LONGEST_NOTE = 1000
+SHORTEST_ADDITION = 60
 
 
 class StepError(Exception):
@@ -44,10 +47,33 @@ class Sender:
 
     def send(self, step: Write) -> None:
         # Queueing an active run would only take its place among the active ones away.
-        if step != MarkRun("queued") or self._run()["state"] not in ACTIVE_RUN:
+        if step == MarkRun("queued") and self._run()["state"] in ACTIVE_RUN:
+            return
+        try:
             self._api.call(request_of(self._plan, step))
+        except RequestRefusedError as error:
+            match step, error.status:
+                # Airflow 3 refuses to give a row the state that it has.
+                case MarkRow() as mark, HTTPStatus.CONFLICT if self._has_taken(mark):
+                    return
+                case Unpause(), HTTPStatus.NOT_FOUND:
+                    return  # The DAG has been deleted.
+            raise
 
-    def read_back(self, step: Write, before: Run, next_step: Step | None) -> None:
+    def add_to_note(self, text: str, other: RunRef | None = None) -> bool:
+        """False if the run's note has no room left. What it holds is kept, and never shown."""
+        path = run_path(self._plan, other)
+        existing = self._answer(Request("GET", path), "state").get("note") or ""
+        start = f"{existing}\n\n" if existing else ""
+        room = LONGEST_NOTE - len(start)
+        if room < SHORTEST_ADDITION:
+            return False
+        note = start + (text if len(text) <= room else f"{text[: room - 3]}...")
+        route = "/setNote" if self._plan.is_airflow_2 else "?update_mask=note"
+        self._api.call(Request("PATCH", path + route, {"note": note}))
+        return True
+
+    def read_back(self, step: Write, before: Run) -> None:
         match step:
             case Clear(requeues=True) | MarkRun("queued"):
                 now = self._run()
@@ -55,16 +81,14 @@ class Sender:
                     now.get("end_date"), before.end_date
                 ):
                     raise StepError("Airflow did not start the run again")
-            case MarkRun(state):
-                # With a teardown waiting the state stays, and the plan waits for the run's end.
-                if not isinstance(next_step, AwaitEnd) and self._run()["state"] != state:
-                    raise StepError(f"Airflow did not mark the run {state}")
-            case MarkRow(key, state):
-                if (
-                    self._answer(Request("GET", row_path(self._plan, key)), "state")["state"]
-                    != state
-                ):
-                    raise StepError(f"Airflow did not mark {key} {state}")
+            case MarkRun(state) if self._run()["state"] != state:
+                raise StepError(f"Airflow did not mark the run {state}")
+            case MarkRow(key, state) if not self._has_taken(step):
+                raise StepError(f"Airflow did not mark {key} {state}")
+
+    def _has_taken(self, step: MarkRow) -> bool:
+        answer = self._answer(Request("GET", row_path(self._plan, step.key)), "state")
+        return bool(answer["state"] == step.state)
 
     def _run(self) -> Json:
         return self._answer(Request("GET", run_path(self._plan)), "state")

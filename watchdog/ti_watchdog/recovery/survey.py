@@ -1,15 +1,17 @@
 """Finds the runs to recover: by an audit, in the daemon's state, and in the notes."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from datetime import datetime
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ti_watchdog.errors import OverLimitError, WatchdogError
 from ti_watchdog.incident import Incident, Kind, Status
 from ti_watchdog.metadb.database import MetadataDatabase
+from ti_watchdog.metadb.release import release_of_schema
+from ti_watchdog.recovery.briefing import Briefer
 from ti_watchdog.recovery.damaged_run import DamagedRun, Look, changes_in, read_case
 from ti_watchdog.recovery.notes import Note
 from ti_watchdog.store import search
@@ -19,15 +21,19 @@ from ti_watchdog.vanished.audit.scan import Scan
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.evidence import as_loss
 from ti_watchdog.vanished.model import Key, RunRef
-from ti_watchdog.vanished.plan.steps import Plan, named
+from ti_watchdog.vanished.plan.choices import Choice, Decisions
+from ti_watchdog.vanished.plan.steps import Plan, Unpause, named
 from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.read.limits import UNREAD, why_unread
 from ti_watchdog.vanished.reconcile import Missing, Reported
 from ti_watchdog.vanished.report.aftermath import StartedRun
 from ti_watchdog.vanished.report.incidents import loss_id
 from ti_watchdog.vanished.watch import saved
+from ti_watchdog.words import moment
 
 ACKNOWLEDGED, SUSPECTED, OLDER, UNJUDGED = "acknowledged", "suspected", "older", "unjudged"
+RUN_IS_GONE = "The run has been deleted, but an interrupted `recover` has left its DAG paused."
+UNDATED = datetime.max.replace(tzinfo=UTC)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +43,7 @@ class Wanted:
     since: datetime | None
     dag_glob: str
     run_id: str | None
+    decisions: Decisions = field(default_factory=Decisions)
 
     def has_dag(self, dag_id: str) -> bool:
         return fnmatchcase(dag_id, self.dag_glob)
@@ -50,14 +57,30 @@ class Found(NamedTuple):
 
     damaged: DamagedRun
     plan: Plan
-    incident_ids: list[str]
-    records: list[Key]
-    started_runs: list[StartedRun]
     seen_at: datetime
-    is_active: bool
-    is_settled: bool
-    is_noted: bool
+    incident_ids: Sequence[str] = ()
+    records: Sequence[Key] = ()
+    started_runs: Sequence[StartedRun] = ()
+    later_runs: Sequence[str] = ()
+    waited_for: Mapping[Key, str] = {}
+    """By lost row that had begun, as far as it is known."""
+    task_ids: Collection[str] = ()
+    logical_date: datetime | None = None
+    is_active: bool = False
+    is_settled: bool = False
+    is_noted: bool = True
     """An earlier `recover` began to mend it."""
+    obstacle: str | None = None
+    """Why this command may not carry the plan out."""
+    lacks_permissions: bool = False
+
+    @property
+    def refused(self) -> str | None:
+        return self.plan.refused or self.obstacle
+
+    @property
+    def has_steps(self) -> bool:
+        return bool(self.plan.steps and not self.refused)
 
 
 class Survey:
@@ -74,7 +97,9 @@ class Survey:
         self._notes = {note.run: note for note in notes}
         self._listed = AcknowledgedList(acknowledged, store.file if store else None)
         self._wanted = wanted
-        self._matches: dict[str, set[str]] = {each: set() for each in wanted.ids}
+        self._matches: dict[str, set[str]] = {each.strip().lower(): set() for each in wanted.ids}
+        self._briefer = Briefer(database)
+        self._gone: list[Note] = []
         self.left_out: Counter[str] = Counter()
         """Losses that are `ACKNOWLEDGED` or `SUSPECTED`, and runs for any other reason."""
 
@@ -87,8 +112,38 @@ class Survey:
                 raise WatchdogError(f"more than one loss starts with {prefix}: give more of the id")
             if not ids:
                 self._require_a_stored_loss(prefix)
-        # A run that is still at work may have to be waited for, which must not hold up the rest.
-        return sorted(found, key=lambda each: (each.is_active, each.damaged.run.name))
+        found += map(self._only_to_unpause, self._gone)
+        # A DAG that was left paused comes first. One with a run that may have to be waited for
+        # comes last, so as not to hold up the rest. A DAG's runs go in the order of their dates.
+        busy = {each.plan.run.dag_id for each in found if each.is_active}
+        return sorted(
+            found,
+            key=lambda each: (
+                not each.damaged.has_paused,
+                each.plan.run.dag_id in busy,
+                each.plan.run.dag_id,
+                each.logical_date or UNDATED,
+                each.plan.run.id,
+            ),
+        )
+
+    def again(self, found: Found, decisions: Decisions) -> Found:
+        """Its plan under other decisions."""
+        case = read_case(self._database, self._reader, found.plan.run)
+        damaged = replace(found.damaged, decisions=decisions)
+        return self._described(damaged, damaged.look_at(case), found.is_noted) if case else found
+
+    def left_paused(self, found: Iterable[Found]) -> list[RunRef]:
+        """The runs for which a `recover` has paused a DAG, and that this one does not take."""
+        taken = {each.plan.run for each in found}
+        return [run for run, note in self._notes.items() if note.has_paused and run not in taken]
+
+    def _only_to_unpause(self, note: Note) -> Found:
+        damaged = DamagedRun(note.run, Reported({}, set(), ""), note.keys, self._wanted.decisions)
+        with self._database.reading() as source:
+            release, now = release_of_schema(source.schema), source.now
+        plan = Plan(run=note.run, release=release, steps=(Unpause(),), cautions=(RUN_IS_GONE,))
+        return Found(damaged.with_note(note), plan, now)
 
     def _cases(self, on_progress: Callable[[int, int], None]) -> Iterator[Case]:
         wanted, done = self._wanted, 0
@@ -106,6 +161,8 @@ class Survey:
             try:
                 if other := read_case(self._database, self._reader, run):
                     yield other
+                elif (note := self._notes.get(run)) and note.has_paused:
+                    self._gone.append(note)
             except OverLimitError as error:
                 self.left_out[why_unread(error)] += 1
 
@@ -126,27 +183,61 @@ class Survey:
             )
         }
         keys = frozenset(ids.keys() - suspected - acknowledged)
-        is_marked = bool(note and note.is_marked_successful)
-        damaged = DamagedRun(run, reported, keys, is_marked).remembering(case)
+        damaged = DamagedRun(run, reported, keys, self._wanted.decisions)
+        damaged = damaged.with_note(note).remembering(case)
         look = damaged.look_at(case)
-        if not chosen and self._is_older(case):
+        if not (chosen or damaged.under_way) and self._is_older(case):
             self.left_out[OLDER] += not look.is_settled
             return None
         self.left_out[ACKNOWLEDGED] += len(acknowledged & changes.missing.keys())
         self.left_out[SUSPECTED] += len(suspected - acknowledged)
-        if look.is_settled and not (look.records or chosen or note):
+        if look.is_settled and not (look.damage.records & keys or chosen or note):
             return None
+        return self._described(damaged, look, note is not None)
+
+    def _described(self, damaged: DamagedRun, look: Look, is_noted: bool) -> Found:
+        case, plan = look.case, self._with_doubts(look)
+        later_runs, cautions = self._briefer.brief(case, plan)
         return Found(
             damaged,
-            self._with_doubts(look),
-            incident_ids=sorted(ids[key] for key in keys),
-            records=sorted(look.records),
+            replace(plan, cautions=(*cautions, *plan.cautions)),
+            case.now,
+            incident_ids=sorted(loss_id(damaged.run, key) for key in damaged.keys),
+            records=sorted(look.damage.records & damaged.keys),
             started_runs=look.aftermath.started_runs(),
-            seen_at=case.now,
+            later_runs=later_runs,
+            waited_for={
+                each.key: self._what_it_waited_for(case, each)
+                for each in plan.choices
+                if each.key in look.lost
+            },
+            task_ids=(case.dag.newer.tasks if case.dag.newer else case.tasks).keys(),
+            logical_date=case.run.logical_date,
             is_active=case.run.is_active,
             is_settled=look.is_settled,
-            is_noted=note is not None,
+            is_noted=is_noted,
         )
+
+    def _what_it_waited_for(self, case: Case, choice: Choice) -> str:
+        """Its trigger went with its row, so this is pieced together from what is left."""
+        run, key = case.run.ref, choice.key
+        stored = self._stored(loss_id(run, key))
+        evidence = as_loss(stored).evidence if stored else None
+        last_try, seen = case.surroundings.last_tries.get(key), evidence and evidence["last_seen"]
+        if last_try and last_try.deferred_at:
+            parts = [f"It deferred at {moment(last_try.deferred_at)} UTC."]
+        elif seen and seen["state"]:
+            parts = [f"It was last seen {seen['state']} at {moment(seen['at'])} UTC."]
+        else:
+            parts = []
+        remembered = evidence.get("trigger_class") if evidence else None
+        if other := case.surroundings.triggered.get(key.task_id):
+            parts.append(f"It triggered {other}, whose state is {other.state}.")
+        elif trigger := remembered or self._briefer.trigger_class(run.dag_id, key.task_id):
+            parts.append(f"This task defers on {trigger}.")
+        else:
+            parts.append("What it waited for was deleted with it.")
+        return " ".join([*parts, "Its log file names the job."])
 
     def _with_doubts(self, look: Look) -> Plan:
         """The daemon may have seen how far a row had come, though the database does not show it."""

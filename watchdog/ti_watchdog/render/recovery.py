@@ -1,5 +1,6 @@
 """What `recover` prints: each run's plan, and what became of it."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -7,13 +8,16 @@ from ti_watchdog.incident import Json
 from ti_watchdog.recovery.result import Ending, Result
 from ti_watchdog.recovery.survey import ACKNOWLEDGED, OLDER, SUSPECTED, UNJUDGED, Found
 from ti_watchdog.render.terminal import aligned
+from ti_watchdog.timestamps import iso
 from ti_watchdog.vanished.model import RunRef
+from ti_watchdog.vanished.plan.choices import Choice, Decision, Decisions, matches
 from ti_watchdog.vanished.plan.curl import BY_ITSELF, NEEDS_BASIC_AUTH
 from ti_watchdog.vanished.plan.requests import request_of
-from ti_watchdog.vanished.plan.steps import Plan, Step, Write
-from ti_watchdog.words import counted, listed
+from ti_watchdog.vanished.plan.steps import Plan, Step, Write, named_with
+from ti_watchdog.words import counted, listed, moment
 
 MOST_NAMED = 50
+MOST_CHOICES_SHOWN = 10
 LEFT_OUT = {
     ACKNOWLEDGED: ("acknowledged incident", "Name one by its id to recover it all the same."),
     SUSPECTED: ("suspected incident", "Name one by its id to recover it all the same."),
@@ -22,6 +26,8 @@ LEFT_OUT = {
 }
 RECORD_ONLY = "Only the record is lost. The work was done, so nothing runs again."
 UNDER_WAY = "The rows are back, and their work is under way."
+DECIDED = {Decision.RERUN: "Starts again", Decision.DONE: "Taken as done", None: "Your choice"}
+MEANING = {Decision.RERUN: "to let it start again", Decision.DONE: "if its work is done"}
 
 
 def run_name(run: RunRef) -> str:
@@ -34,12 +40,24 @@ def as_json(found: Found, ending: Ending | None) -> Json:
     return {
         "dag_id": plan.run.dag_id,
         "run_id": plan.run.run_id,
-        "incident_ids": found.incident_ids,
+        "incident_ids": list(found.incident_ids),
         "lost": list(map(str, plan.lost)),
         "record_only": list(map(str, found.records)),
         "steps": [_step_as_json(plan, step) for step in plan.steps],
         "reruns": list(map(str, plan.reruns)),
         "first_runs": list(map(str, plan.first_runs)),
+        "needs_choice": [
+            {
+                "task_id": each.key.task_id,
+                "map_index": each.key.map_index,
+                "operator": each.operator,
+                "started_at": iso(each.started_at),
+                "reason": _about(found, each),
+                "options": list(each.options),
+            }
+            for each in plan.needs_choice
+        ],
+        "later_runs": list(found.later_runs),
         "cautions": list(plan.cautions),
         "started_runs": [{"dag_id": dag, "run_id": run} for dag, run in found.started_runs],
         "refused": ending.detail if ending and is_refused else plan.refused,
@@ -50,7 +68,7 @@ def as_json(found: Found, ending: Ending | None) -> Json:
 
 def plan_lines(found: Sequence[Found]) -> Iterator[str]:
     """A caution that every plan has is given once, at the end."""
-    with_steps = [each.plan for each in found if each.plan.steps and not each.plan.refused]
+    with_steps = [each.plan for each in found if each.plan.steps]
     first = with_steps[0].cautions if len(with_steps) > 1 else ()
     shared = [text for text in first if all(text in plan.cautions for plan in with_steps)]
     for each in found:
@@ -61,9 +79,33 @@ def plan_lines(found: Sequence[Found]) -> Iterator[str]:
     yield _total(found)
 
 
+def without_a_choice(plan: Plan) -> str:
+    """Why the run is refused, with the flags that would let it go on."""
+    by_task: dict[str, list[Choice]] = {}
+    for choice in plan.needs_choice:
+        by_task.setdefault(choice.key.task_id, []).append(choice)
+    lines = [
+        named_with([each.key for each in choices], "needs", "need")
+        + f" a choice. {choices[0].reason} {_flags(plan.run, choices)}"
+        for choices in list(by_task.values())[:MOST_CHOICES_SHOWN]
+    ]
+    return " ".join(lines)
+
+
+def question(dag_id: str, task_id: str, asked: Sequence[tuple[Found, Choice]]) -> Iterator[str]:
+    runs = counted(len({found.plan.run for found, _ in asked}), "run")
+    yield f"{dag_id}/{task_id} needs a choice in {runs}:"
+    for found, choice in asked[:MOST_CHOICES_SHOWN]:
+        yield f"  {found.plan.run.run_id}: {_row(choice)} {_about(found, choice)}"
+    if len(asked) > MOST_CHOICES_SHOWN:
+        yield f"  and {len(asked) - MOST_CHOICES_SHOWN:,} more, which the plans above show"
+
+
 def how_to_apply(found: Sequence[Found]) -> Iterator[str]:
-    if plans := [each.plan for each in found if each.plan.steps and not each.plan.refused]:
+    if plans := [each.plan for each in found if each.has_steps]:
         yield "Nothing was sent. To carry this out, add --apply, --airflow-url and credentials."
+        if any(plan.needs_choice for plan in plans):
+            yield "It asks about each choice, unless you give --rerun or --done for that task."
         if plans[0].is_airflow_2:
             yield f"With a user and a password, mind this: {NEEDS_BASIC_AUTH}"
 
@@ -72,6 +114,24 @@ def left_out_lines(left_out: Mapping[str, int]) -> Iterator[str]:
     for reason, (noun, advice) in LEFT_OUT.items():
         if count := left_out.get(reason):
             yield f"Left out: {counted(count, noun)}. {advice}"
+
+
+def left_paused_lines(runs: Iterable[RunRef]) -> Iterator[str]:
+    for run in runs:
+        yield (
+            f"Another `recover` has paused {run.dag_id}. If it is no longer running, recover the "
+            f"run {run.run_id} to finish its work and unpause the DAG. Do not unpause it by hand."
+        )
+
+
+def unused_lines(decisions: Decisions, found: Sequence[Found]) -> Iterator[str]:
+    """A misspelt flag would otherwise only show as a refusal, or as a task that ran again."""
+    for flag, globs in (("rerun", decisions.rerun), ("done", decisions.done)):
+        for glob in globs if found else ():
+            names = ((each.plan.run.dag_id, task) for each in found for task in each.task_ids)
+            if not any(matches(glob, *name) for name in names):
+                hint = " Name the task without its index." if glob.endswith("]") else ""
+                yield f"--{flag} {shlex.quote(glob)} matches no task of these runs.{hint}"
 
 
 def ending_lines(endings: Sequence[tuple[Found, Ending]]) -> Iterator[str]:
@@ -93,6 +153,7 @@ def _plan_rows(found: Found, shared_cautions: Sequence[str]) -> Iterator[tuple[s
     if plan.refused:
         facts.append(("Needs a person", plan.refused))
     elif plan.steps:
+        facts += _choice_rows(found)
         facts += [(f"Step {number}", step.text) for number, step in enumerate(plan.steps, 1)]
         facts += [("Runs again", _names(plan.reruns) or "nothing")]
         facts += [("Also runs", _names(plan.first_runs))]
@@ -104,6 +165,37 @@ def _plan_rows(found: Found, shared_cautions: Sequence[str]) -> Iterator[tuple[s
     if found.started_runs:
         facts.append(("Not touched", f"started by its assets: {_runs(found.started_runs)}"))
     return ((label, text) for label, text in facts if text)
+
+
+def _choice_rows(found: Found) -> Iterator[tuple[str, str]]:
+    """The lost rows first, as a person has to look those up."""
+    plan = found.plan
+    choices = sorted(plan.choices, key=lambda each: each.key not in found.waited_for)
+    for choice in choices[:MOST_CHOICES_SHOWN]:
+        yield DECIDED[choice.decision], f"{_row(choice)} {choice.reason}".strip()
+        yield "", found.waited_for.get(choice.key, "")
+        yield "", "" if choice.decision else _flags(plan.run, [choice])
+    if rest := choices[MOST_CHOICES_SHOWN:]:
+        yield "The same for", _names([each.key for each in rest])
+
+
+def _row(choice: Choice) -> str:
+    started = f", started {moment(choice.started_at)} UTC" if choice.started_at else ""
+    return f"{choice.key} ({choice.operator}{started})."
+
+
+def _about(found: Found, choice: Choice) -> str:
+    return f"{choice.reason} {found.waited_for.get(choice.key, '')}".strip()
+
+
+def _flags(run: RunRef, choices: Sequence[Choice]) -> str:
+    name = shlex.quote(f"{run.dag_id}/{choices[0].key.task_id}")
+    possible = [each for each in Decision if all(each in choice.options for choice in choices)]
+    give = ", or ".join(f"--{each} {name} {MEANING[each]}" for each in possible)
+    cannot = "".join(
+        f" Here --{each} is not possible." for each in Decision if each not in possible
+    )
+    return f"Give {give}.{cannot}"
 
 
 def _total(found: Sequence[Found]) -> str:

@@ -3,7 +3,7 @@
 from ti_watchdog.incident import Incident
 
 # The values of `evidence.work`.
-GONE_WRONG = ("failed", "children_not_rerun")
+GONE_WRONG = ("failed", "children_not_rerun", "stalled")
 UNSETTLED = ("running", *GONE_WRONG)
 EVERY = (*UNSETTLED, "done")
 

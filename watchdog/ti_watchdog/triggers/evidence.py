@@ -3,24 +3,28 @@
 The field names are public. A field that is added must be `NotRequired`: stored incidents lack it.
 """
 
-import re
 from typing import Annotated, NotRequired
 
 from typing_extensions import TypedDict
 
-from ti_watchdog.evidence import DagId, Host, InSchema, LiveJob, Name, Plain, RunId, TaskId, Time
-from ti_watchdog.triggers.terms import WaitReason
-
-# airflow.providers.http.triggers.http.HttpTrigger. A company's own provider may live there too.
-_AIRFLOWS_CLASS = re.compile(
-    r"airflow\.(?:triggers|providers\.(?:airbyte|amazon|apache|cncf|common|databricks|dbt|google"
-    r"|http|microsoft|openai|redis|sftp|snowflake|ssh|standard))\.[\w.]+"
+from ti_watchdog.evidence import (
+    DagId,
+    Host,
+    InSchema,
+    LiveJob,
+    Name,
+    Plain,
+    RunId,
+    TaskId,
+    Time,
+    TriggerClass,
 )
+from ti_watchdog.triggers.terms import WaitReason
 
 
 class TriggerFacts(TypedDict):
     id: int
-    classpath: Annotated[str, Name("class", unless=_AIRFLOWS_CLASS)] | None
+    classpath: TriggerClass | None
     created_at: Time | None
     triggerer_id: int | None
     queue: Annotated[str, Name("queue")] | None

@@ -18,6 +18,7 @@ from ti_watchdog.evidence import (
     RunId,
     TaskId,
     Time,
+    TriggerClass,
 )
 from ti_watchdog.incident import Incident, Kind
 from ti_watchdog.vanished.model import Key
@@ -94,6 +95,15 @@ class Recovery(TypedDict):
     steps: Annotated[list[RecoveryStep], Dropped([])]
     reruns: list[Annotated[str, Name("task", may_have_index=True)]]
     reruns_total: int
+    needs_choice: NotRequired[list[Annotated[str, Name("task", may_have_index=True)]]]
+    """Rows that start again, or are taken as done, only if a person says so. Absent if none."""
+    needs_choice_total: NotRequired[int]
+
+
+class Stall(TypedDict):
+    since: Time
+    """When the run was last queued or started, or one of the rows concerned last changed."""
+    is_dag_paused: bool
 
 
 class LossEvidence(TypedDict):
@@ -109,6 +119,8 @@ class LossEvidence(TypedDict):
     """Null if this copy never saw the row."""
     trigger: LastTrigger | None
     """Null unless the row was last seen with a trigger."""
+    trigger_class: NotRequired[TriggerClass]
+    """What the daemon had seen this task defer on, in this run or another."""
     task_counts: TaskCounts
     log_events: list[LogEvent]
     """The row's last 20."""
@@ -119,6 +131,8 @@ class LossEvidence(TypedDict):
     """True if it had succeeded or been skipped, null if that is not known, otherwise absent."""
     work: NotRequired[Annotated[Plain, InSchema(enum=list(Work))]]
     """Once the row is back: what has become of its work."""
+    stall: NotRequired[Stall]
+    """Only while `work` is `stalled`."""
     warning: NotRequired[Prose]
     """The row is back, but children ran without it and have not been cleared since."""
 

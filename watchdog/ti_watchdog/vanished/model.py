@@ -67,6 +67,10 @@ class Row(NamedTuple):
         return self.details.split(FIELD, 2)[1]
 
     @property
+    def updated(self) -> str:
+        return self.details.split(FIELD, 3)[2]
+
+    @property
     def start_date(self) -> datetime | None:
         return as_utc(self.started or None)
 
@@ -76,7 +80,7 @@ class Row(NamedTuple):
 
     @property
     def updated_at(self) -> datetime | None:
-        return as_utc(self.details.split(FIELD)[2] or None)
+        return as_utc(self.updated or None)
 
     @property
     def scheduled_at(self) -> datetime | None:
@@ -105,6 +109,8 @@ class NewId(NamedTuple):
 
 RunName = tuple[str, str]
 """The DAG id and the run id."""
+TaskName = tuple[str, str]
+"""The DAG id and the task id."""
 
 
 class RunRef(NamedTuple):

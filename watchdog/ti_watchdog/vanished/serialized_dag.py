@@ -1,6 +1,7 @@
 """Reads a serialized DAG's structure. It also holds task arguments; none gets past here."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from sys import intern
@@ -8,14 +9,24 @@ from typing import Any
 
 from ti_watchdog.metadb.serialized_dags import UNREADABLE, decode, operators_of
 from ti_watchdog.vanished.lengths import parse_expand_input, producers, product
-from ti_watchdog.vanished.structure import Period, Structure, Task
+from ti_watchdog.vanished.structure import Period, Structure, Task, Triggers
 
 TASK_FIELDS = (
     *("task_id", "_task_type", "downstream_task_ids", "trigger_rule", "retries", "subdag"),
     *("_is_mapped", "_expand_input_attr", "expand_input", "op_kwargs_expand_input"),
     *("depends_on_past", "max_active_tis_per_dag", "max_active_tis_per_dagrun"),
-    *("is_setup", "is_teardown", "_is_empty"),
+    *("is_setup", "is_teardown", "_is_empty", "task_type", "_operator_name", "start_from_trigger"),
+    *("_is_sensor", "deps", "_can_skip_downstream", "wait_for_downstream"),
+    *("trigger_dag_id", "trigger_run_id", "logical_date", "execution_date"),
 )
+# What marks a sensor in Airflow 2.
+SENSORS_DEP = "airflow.ti_deps.deps.ready_to_reschedule.ReadyToRescheduleDep"
+# BranchPythonOperator, _ShortCircuitDecoratedOperator
+SKIPPING_OPERATOR = re.compile("Branch|ShortCircuit|LatestOnly")
+# airflow.timetables.assets.AssetOrTimeSchedule, asset-alias
+ON_ASSETS = re.compile("asset|dataset", re.IGNORECASE)
+# {{ logical_date }} or 2026-01-05, but not NOTSET
+GIVEN_DATE = re.compile(r"\{\{|^\d")
 
 
 class DagParser:
@@ -50,6 +61,7 @@ class DagParser:
             dict(self._subdags(operators)),
             usual,
             others,
+            _is_scheduled_on_assets(dag),
         )
 
     def _subdags(self, operators: Sequence[Any]) -> Iterator[tuple[str, Structure]]:
@@ -59,6 +71,13 @@ class DagParser:
                 subdag = DagParser()._structure({"dag": dag})
                 yield dag["_dag_id"], subdag
                 yield from subdag.subdags.items()
+
+
+def _is_scheduled_on_assets(dag: Any) -> bool:
+    dag_id = dag.get("dag_id") or dag.get("_dag_id")
+    needs = (each for each in dag.get("dag_dependencies") or () if each.get("target") == dag_id)
+    kinds = [each.get("dependency_type") for each in needs]
+    return bool(ON_ASSETS.search(str([(dag.get("timetable") or {}).get("__type"), *kinds])))
 
 
 def _with_defaults(operator: Any, defaults: Any) -> Any:
@@ -93,6 +112,7 @@ def _task(fields: dict[str, Any], groups: tuple[Any, ...], upstream: list[str]) 
     if fields["_is_mapped"]:
         inputs.append(fields.get(fields["_expand_input_attr"] or "expand_input"))
     loops = [group["_group_id"] for group in groups if group.get("loop")]
+    class_name = str(fields["task_type"] or fields["_task_type"] or "")
     return Task(
         downstream=tuple(map(intern, fields["downstream_task_ids"] or ())),
         upstream=tuple(upstream),
@@ -111,7 +131,23 @@ def _task(fields: dict[str, Any], groups: tuple[Any, ...], upstream: list[str]) 
         or fields["_task_type"] == "ExternalTaskMarker",
         mapped_group=mapped_groups[0]["_group_id"] if mapped_groups and len(inputs) == 1 else None,
         retries=retries if isinstance(retries := fields["retries"], int) else 0,
+        operator=intern(str(fields["_operator_name"] or class_name)),
+        is_sensor=bool(fields["_is_sensor"]) or SENSORS_DEP in (fields["deps"] or ()),
+        starts_deferred=bool(fields["start_from_trigger"]),
+        can_skip=bool(fields["_can_skip_downstream"] or SKIPPING_OPERATOR.search(class_name)),
+        depends_on_past=bool(fields["depends_on_past"] or fields["wait_for_downstream"]),
+        waits_for_downstream=bool(fields["wait_for_downstream"]),
+        triggers=None if inputs else _triggers(fields),
     )
+
+
+def _triggers(fields: dict[str, Any]) -> Triggers | None:
+    dag_id, run_id = fields["trigger_dag_id"], fields["trigger_run_id"]
+    if not isinstance(dag_id, str):
+        return None
+    date = str(_plain(fields["logical_date"] or fields["execution_date"]))
+    is_fixed = bool(run_id or GIVEN_DATE.search(date))
+    return Triggers(dag_id, run_id if isinstance(run_id, str) else None, is_fixed)
 
 
 def _periods(dag: Any, operators: Sequence[Any]) -> tuple[Period, dict[str, Period]]:

@@ -11,6 +11,16 @@ from ti_watchdog.vanished.lengths import Length, producers
 VERSION_SIZE, SHARED_TASKS_PER_TASK = 3, 8
 
 
+class Triggers(NamedTuple):
+    """What a TriggerDagRunOperator starts."""
+
+    dag_id: str
+    run_id: str | None
+    """A template, which is never shown."""
+    is_fixed: bool
+    """Each try asks for the same run, by its id or by its date."""
+
+
 class Task(NamedTuple):
     downstream: tuple[str, ...]
     upstream: tuple[str, ...]
@@ -31,6 +41,15 @@ class Task(NamedTuple):
     mapped_group: str | None
     """Within a mapped group, each index depends only on the same index of its parents."""
     retries: int
+    operator: str
+    is_sensor: bool
+    starts_deferred: bool
+    """Its trigger does the work, and no worker logs a start."""
+    can_skip: bool
+    """A branch or a short circuit. Airflow 2 does not say, so there its name decides."""
+    depends_on_past: bool
+    waits_for_downstream: bool
+    triggers: Triggers | None
 
 
 Period = tuple[float, float]
@@ -49,6 +68,7 @@ class Structure:
     # Not in the tasks: a DAG that starts "now" has new dates, and nothing else, at each parse.
     usual_period: Period
     other_periods: Mapping[str, Period]
+    is_scheduled_on_assets: bool
 
     def runs_on(self, task_id: str, logical_date: datetime | None) -> bool:
         first, last = self.other_periods.get(task_id, self.usual_period)
@@ -132,6 +152,7 @@ class DagToday:
     has_newer_version: bool = False
     newer: Structure | None = None
     """That version, if it can be read."""
+    is_draining: bool = False
 
 
 def descendants(
@@ -150,11 +171,15 @@ def descendants(
     return reached
 
 
-def ancestors(tasks: Mapping[str, Task], task_ids: Iterable[str]) -> set[str]:
+def ancestors(
+    tasks: Mapping[str, Task],
+    task_ids: Iterable[str],
+    through: Callable[[str], bool] = lambda task_id: True,
+) -> set[str]:
     reached: set[str] = set()
     pending = list(task_ids)
     while pending:
-        new = set(tasks[pending.pop()].upstream) - reached
+        new = set(filter(through, tasks[pending.pop()].upstream)) - reached
         reached |= new
         pending += new
     return reached

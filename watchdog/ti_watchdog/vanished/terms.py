@@ -43,14 +43,16 @@ class Work(StrEnum):
     DONE = "done"
     FAILED = "failed"
     CHILDREN_NOT_RERUN = "children_not_rerun"
+    STALLED = "stalled"
 
 
-WORK_GONE_WRONG = (Work.FAILED, Work.CHILDREN_NOT_RERUN)
+WORK_GONE_WRONG = (Work.FAILED, Work.CHILDREN_NOT_RERUN, Work.STALLED)
 WORK_WORDS = {
     Work.RUNNING: "the work is under way",
     Work.DONE: "the work is done",
     Work.FAILED: "its work, or work that depends on it, failed",
     Work.CHILDREN_NOT_RERUN: "tasks downstream have not run with its results",
+    Work.STALLED: "its work is making no progress",
 }
 
 

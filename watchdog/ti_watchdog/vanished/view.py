@@ -19,7 +19,9 @@ from ti_watchdog.vanished.terms import (
 from ti_watchdog.view import Fact, IncidentView, Moment, Step, job_facts, known
 
 NAMES_IN_A_MESSAGE = 6
+CHOICE = "{names}: look the work up first, and then give recover --rerun or --done"
 LIST_RERUNS = "ti-watchdog recover {id} --format json"
+DEFERS_ON = "This task defers on {}, as seen in this run or another"
 TERMS: dict[str, str] = {
     Cause.TRIGGER_CASCADE: "deleted along with its trigger",
     Cause.DB_CLEAN_CASCADE: "deleted along with its trigger by db clean",
@@ -46,6 +48,13 @@ STARTED_BY = {
     "asset_triggered": "An update of an asset",
     "dataset_triggered": "An update of a dataset",
 }
+# Where to look when work has stalled.
+IF_PAUSED = "The DAG, which is paused"
+IF_QUEUED = "What keeps the run queued: max_active_runs, a paused backfill, or the scheduler"
+IF_STARTED = (
+    "What keeps its tasks from starting: a pool with no free slot, depends_on_past, "
+    "a limit on active tasks, or the scheduler and its workers"
+)
 # What a resolved incident says of the outcome that it last had.
 IN_THE_PAST: dict[str | None, str] = {
     Outcome.RUN_ACTIVE: "The run was still active",
@@ -94,6 +103,7 @@ class LossView(IncidentView[LossEvidence]):
             ("How we know", words.sentence(words.enumerated(witnesses))),
             *(("Reason", reason) for reason in found["reasons"]),
             ("Trigger", trigger and f"{trigger['id']}, {fate}"),
+            ("Trigger class", (name := found.get("trigger_class")) and DEFERS_ON.format(name)),
             ("Run state", RUN_STATES.get(run["state"]) or self.term(run["state"])),
             ("Run started by", STARTED_BY.get(run["run_type"]) or self.term(run["run_type"])),
             ("Rows before", _rows(counts["before_total"], counts["before"])),
@@ -113,7 +123,7 @@ class LossView(IncidentView[LossEvidence]):
         names = [words.task_name(each.task_id, each.map_index) for each in some]
         tasks = ("Tasks", words.listed(names, count))
         if self.incident.status is Status.OPEN or self._has_gone_wrong:
-            return [tasks, *self.impact(NAMES_IN_A_MESSAGE)]
+            return [tasks, *self.impact(NAMES_IN_A_MESSAGE), *self._choice(NAMES_IN_A_MESSAGE)]
         if self._is_over and count > 1:  # The summary of a single one says this.
             return [tasks, ("Resolved", self.term(self.incident.resolution))]
         return []
@@ -133,6 +143,7 @@ class LossView(IncidentView[LossEvidence]):
             ("Outcome", self._outcome()),
             ("Had it finished?", self._had_finished()),
             ("Since then", work and words.sentence(WORK_WORDS[Work(work)])),
+            ("Look at", self._what_holds_it_up()),
             ("Warning", self.evidence.get("warning")),
             (
                 "Ran without it",
@@ -153,6 +164,8 @@ class LossView(IncidentView[LossEvidence]):
             state = f", {words.state(seen['state'])}" if seen["state"] else ""
             yield seen["at"], f"The row was last seen{state}{_try(seen['try_number'])}"
         yield self.evidence.get("possible_db_clean"), "A db clean began"
+        if stall := self.evidence.get("stall"):
+            yield stall["since"], "The work last moved"
         yield run["end_date"], f"The run ended: {run['state']}"
 
     def advice(self) -> list[str]:
@@ -172,6 +185,7 @@ class LossView(IncidentView[LossEvidence]):
         names, total = recovery["reruns"], recovery["reruns_total"]
         return known(
             ("Runs again", words.listed(names, total)),
+            *self._choice(),
             ("To list them all", len(names) < total and LIST_RERUNS.format(id=self.incident.id)),
         )
 
@@ -195,11 +209,24 @@ class LossView(IncidentView[LossEvidence]):
         """An earlier release left the steps in an incident that it resolved."""
         return self._is_over and self.evidence.get("work") not in WORK_GONE_WRONG
 
+    def _choice(self, most_names: int | None = None) -> list[Fact]:
+        recovery = self.evidence["recovery"]
+        names = recovery.get("needs_choice", [])[:most_names]
+        asked = words.listed(names, recovery.get("needs_choice_total", 0))
+        return known(("Needs a choice", asked and CHOICE.format(names=asked)))
+
     def _outcome(self) -> str:
         outcome = self.incident.outcome
         if outcome == Outcome.SILENT_SUCCESS and self.evidence.get("had_finished", False) is None:
             return "The run succeeded, perhaps without it"
         return (self._is_over and IN_THE_PAST.get(outcome)) or self.term(outcome)
+
+    def _what_holds_it_up(self) -> str | None:
+        if not (stall := self.evidence.get("stall")):
+            return None
+        if stall["is_dag_paused"]:
+            return IF_PAUSED
+        return IF_QUEUED if self.evidence["run"]["state"] == "queued" else IF_STARTED
 
     def _had_finished(self) -> str | None:
         if "had_finished" not in self.evidence:

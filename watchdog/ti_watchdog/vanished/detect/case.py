@@ -21,6 +21,7 @@ from ti_watchdog.vanished.model import (
 )
 from ti_watchdog.vanished.residue import ArchivedTry, Consumer, Event, Traces
 from ti_watchdog.vanished.structure import DagToday, RunStructure, Task
+from ti_watchdog.vanished.surroundings import Surroundings
 
 NOT_STARTED = (NO_STATE, "scheduled", "queued")
 STARTS_EARLY = ("always", "one_success", "one_failed", "one_done")
@@ -57,6 +58,7 @@ class Case:
     dag: DagToday = field(default_factory=DagToday)
     consumers: Sequence[Consumer] | None = ()
     """None if the account may not read them."""
+    surroundings: Surroundings = field(default_factory=Surroundings)
 
     @property
     def is_airflow_2(self) -> bool:
@@ -66,8 +68,12 @@ class Case:
     def born_after(self) -> datetime:
         return min(self.born_at, self.run.born_after or self.born_at)
 
+    @property
+    def tasks(self) -> Mapping[str, Task]:
+        return self.structure.current.tasks if self.structure.current else {}
+
     def task(self, task_id: str) -> Task | None:
-        return self.structure.current.tasks.get(task_id) if self.structure.current else None
+        return self.tasks.get(task_id)
 
     def remembered(self, key: Key) -> Row | None:
         return self.recollection.rows.get(key) if self.recollection else None

@@ -2,14 +2,12 @@
 
 import json
 from collections.abc import Iterable, Iterator, Set
-from functools import cached_property
-from graphlib import TopologicalSorter
-from itertools import groupby
+from itertools import groupby, islice
 
 from ti_watchdog.metadb.release import Release
 from ti_watchdog.vanished.model import FAILED, UNMAPPED, Key
 from ti_watchdog.vanished.plan.graph import RowGraph
-from ti_watchdog.vanished.plan.steps import Clear, MarkRow
+from ti_watchdog.vanished.plan.steps import Clear, MarkRow, Why
 
 WITHOUT_ADDED_SETUPS = Release((3, 1, 1), before=(3, 3, 0))
 # Linux takes at most 128 KB in one argument, and a whole command can be one.
@@ -28,6 +26,14 @@ class Clears:
         self.adds_setups = not release.is_within(WITHOUT_ADDED_SETUPS)
         """And their teardowns. A plan names them, so it holds even if the release is in doubt."""
 
+    def added_to(self, task_ids: Set[str]) -> set[Key]:
+        """The setups and teardowns that Airflow clears along with these tasks."""
+        graph, names = self._graph, set()
+        for scope in graph.scopes if self.adds_setups else ():
+            if scope.setup in task_ids or not scope.users.isdisjoint(task_ids):
+                names |= {scope.setup, *scope.teardowns}
+        return graph.of_tasks(names)
+
     def widened(self, rows: Set[Key], singled_out: Set[Key] = frozenset()) -> set[Key]:
         """What has to be cleared to get at `rows`. Airflow 2 may fail a row of `singled_out`."""
         graph, result = self._graph, set(rows)
@@ -35,7 +41,7 @@ class Clears:
         for task_id, keys in _by_task(rows).items():
             every = graph.of_task(task_id)
             failed = {key for key in every if graph.rows[key].state in FAILED}
-            if not self._keeps_indexes and task_id in in_scopes:
+            if self.takes_indexes and not self._keeps_indexes and task_id in in_scopes:
                 result.update(every)
             elif not self.takes_indexes:
                 result.update(failed if set(keys) <= failed | singled_out else every)
@@ -47,32 +53,40 @@ class Clears:
         """`also` names tasks that have no row yet.
 
         In an active run the parents come first, or a child would start before they do.
-        In a finished one they come last, and only that last clear starts the run.
+        In a finished one only the last clear starts the run. There a setup comes first, because
+        once its teardown is cleared, nothing shows that the resource is gone.
         """
-        targets = self._parents_first(self.shortened(rows))
+        graph = self._graph
+
+        def is_setup(key: Key) -> bool:
+            return key.task_id in graph.tasks and graph.tasks[key.task_id].is_setup
+
         # On the latest version, Airflow reads the whole DAG anew for each row that it clears.
-        is_costly = on_latest and len(rows) * len(self._graph.tasks) > MOST_TASKS_READ_ON_LATEST
-        alone = self._parents_first(rows)[:1] if is_costly else []
-        if alone:
-            targets = self._parents_first(self.shortened(rows - set(alone)))
+        is_costly = on_latest and len(rows) * len(graph.tasks) > MOST_TASKS_READ_ON_LATEST
+        usable = (key for key in graph.parents_first(rows) if is_active or not is_setup(key))
+        alone = list(islice(usable, 1)) if is_costly else []
+        targets = graph.parents_first(self.shortened(rows - set(alone)))
         pieces = [(key,) for key in alone] + [
             piece
             for _, together in groupby([*targets, *map(Key, sorted(also))], self._request_of)
             for piece in self._in_pieces(together)
         ]
+        if not is_active:
+            pieces.reverse()
+            pieces.sort(key=lambda piece: not any(map(is_setup, piece)))
         steps: list[Clear | MarkRow] = []
-        for piece in pieces if is_active else pieces[::-1]:
-            is_topmost = piece is pieces[0]
+        for piece in pieces:
+            is_decisive = piece is pieces[0 if is_active else -1]
             only_failed = not self.takes_indexes and piece[0].map_index != UNMAPPED
             if only_failed:
-                healthy = (key for key in piece if self._graph.rows[key].state not in FAILED)
-                steps += (MarkRow(key, "failed") for key in healthy)
+                healthy = (key for key in piece if graph.rows[key].state not in FAILED)
+                steps += (MarkRow(key, "failed", Why.TO_CLEAR_AN_INDEX) for key in healthy)
             steps.append(
                 Clear(
                     piece,
                     only_failed,
-                    requeues=is_active or is_topmost,
-                    on_latest_version=on_latest and is_topmost,
+                    requeues=is_active or is_decisive,
+                    on_latest_version=on_latest and is_decisive,
                     nothing_runs=not is_active,
                 )
             )
@@ -88,14 +102,6 @@ class Clears:
 
     def _request_of(self, key: Key) -> str | None:
         return None if self._keeps_indexes or key.map_index == UNMAPPED else key.task_id
-
-    def _parents_first(self, keys: Iterable[Key]) -> list[Key]:
-        return sorted(set(keys), key=lambda key: (self._places.get(key.task_id, -1), key))
-
-    @cached_property
-    def _places(self) -> dict[str, int]:
-        parents = {name: task.upstream for name, task in self._graph.tasks.items()}
-        return {name: n for n, name in enumerate(TopologicalSorter(parents).static_order())}
 
     def _in_pieces(self, keys: Iterable[Key]) -> Iterator[tuple[Key, ...]]:
         most_tasks = max(1, MOST_TASKS_WALKED // len(self._graph.tasks))

@@ -2,17 +2,24 @@
 
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import zip_longest
 
 from ti_watchdog.vanished.evidence import RecoveryStep
+from ti_watchdog.vanished.model import Key
+from ti_watchdog.vanished.plan.choices import Choice, Decision
 from ti_watchdog.vanished.plan.requests import Request, request_of, row_path, run_path
 from ti_watchdog.vanished.plan.steps import (
     AwaitEnd,
     AwaitRows,
-    ChangeDag,
+    AwaitScheduler,
     Clear,
+    CreateRows,
+    MarkRow,
     Plan,
     Step,
+    Unpause,
+    named,
 )
 
 CURL = 'curl --fail-with-body -sS -X {method} "$AIRFLOW_URL"{path} -H "{authorization}"'
@@ -20,7 +27,8 @@ CURL = 'curl --fail-with-body -sS -X {method} "$AIRFLOW_URL"{path} -H "{authoriz
 CURL_BODY = " -H 'Content-Type: application/json' -d {body}"
 BY_COMMAND = (
     "The command `ti-watchdog recover --apply` takes these steps for you, "
-    "from a fresh look at the run, and checks each of them."
+    "from a fresh look at the run, and checks each of them. "
+    "If Airflow is exposed, install the guard first, or a task that defers can be lost again."
 )
 BY_HAND_3 = (
     "To take them by hand, set AIRFLOW_URL to the API server's address "
@@ -34,7 +42,25 @@ NEEDS_BASIC_AUTH = (
     "Airflow 2 answers 403 unless [api] auth_backends lists airflow.api.auth.backend.basic_auth, "
     "which by default it does not."
 )
-BY_ITSELF = "Nothing needs to be cleared: the scheduler is about to create the missing rows."
+BY_ITSELF = (
+    "Nothing needs to be cleared: the scheduler is about to create the missing rows. "
+    "It starts them without asking, so one that had begun will do its work again."
+)
+CHOOSE = (
+    "Look up what has become of the lost work, and choose. `ti-watchdog recover` takes "
+    "--rerun TASK to let a task start again, or --done TASK to mark it successful without running."
+)
+CHOOSE_BY_HAND = (
+    "For the commands below, set CHOICE=rerun or CHOICE=done in the shell. "
+    "It holds for every task named above, and each command does nothing under the other choice."
+)
+TOO_MANY_CHOICES = "No one choice holds for all these tasks, so there are no commands to paste."
+TOO_MANY_MARKS = "It takes a request for each row, which `ti-watchdog recover` sends for you."
+MOST_MARKS_TO_PASTE = 10
+ONLY_IF = (
+    'case "${{CHOICE-}}" in {choice}) {command};; rerun|done) ;; '
+    "*) echo 'Set CHOICE=rerun or CHOICE=done first.' >&2; false;; esac"
+)
 MAY_CHANGE_CODE = "If the DAG has changed since this was written, the run moves to that newer code."
 UNTIL_FOUND = "--retry 150 --retry-delay 2 --retry-all-errors"
 WHILE_ACTIVE = (
@@ -43,42 +69,82 @@ WHILE_ACTIVE = (
 )
 # The executor's late report on a try would fail the next one, were that cleared sooner.
 EXECUTOR_LAG_SECONDS = 10
+# By hand there is only the clock to go by. `recover` watches the schedulers' heartbeats.
+SCHEDULER_LOOP_SECONDS = 15
 
 
-def shell_steps(plan: Plan) -> list[RecoveryStep]:
+def shell_steps(plan: Plan, plan_if: Callable[[Decision], Plan]) -> list[RecoveryStep]:
+    """`plan_if` gives the plan for one answer to every choice that is open."""
     if not plan.steps:
         text = plan.refused or (BY_ITSELF if plan.lost else None)
-        return [{"text": text, "command": None}] if text else []
+        return [_said(text)] if text else []
     by_hand = f"{BY_HAND_2} {NEEDS_BASIC_AUTH}" if plan.is_airflow_2 else BY_HAND_3
-    steps: list[RecoveryStep] = [
-        {"text": text, "command": None} for text in (f"{BY_COMMAND} {by_hand}", *plan.cautions)
-    ]
-    is_on_latest = any(isinstance(each, Clear) and each.on_latest_version for each in plan.steps)
-    if is_on_latest and not plan.changes_code:
-        steps.append({"text": MAY_CHANGE_CODE, "command": None})
-    for group in _inseparable(plan.steps):
-        commands = [command for step in group for command in _commands(plan, step)]
-        text = " ".join(step.text for step in group)
-        steps.append({"text": text, "command": " && ".join(commands) or None})
+    steps = [_said(f"{BY_COMMAND} {by_hand}")]
+    if not plan.needs_choice:
+        return [*steps, *map(_said, _cautions(plan)), *_commands_of(plan)]
+    steps += [_said(f"{names}: {reason}") for names, reason in grouped(plan.needs_choice)]
+    if any(each.must_be_named for each in plan.needs_choice):
+        return [*steps[1:], _said(f"{CHOOSE} {TOO_MANY_CHOICES}")]
+    steps.append(_said(f"{CHOOSE} {CHOOSE_BY_HAND}"))
+    branches = {each: plan_if(each) for each in Decision}
+    possible = [_cautions(each) for each in branches.values() if each.steps]
+    shared = [text for text in next(iter(possible), ()) if all(text in each for each in possible)]
+    steps += map(_said, shared)
+    for decision, branch in branches.items():
+        lead = f"With CHOICE={decision}"
+        if not branch.steps or branch.needs_choice:
+            steps.append(_said(f"{lead} there are no commands. {branch.refused or CHOOSE}"))
+            continue
+        if len(branch.owed_marks) > MOST_MARKS_TO_PASTE:
+            steps.append(_said(f"{lead} there are no commands. {TOO_MANY_MARKS}"))
+            continue
+        steps += [_said(f"{lead}: {text}") for text in _cautions(branch) if text not in shared]
+        for step in _commands_of(branch):
+            command = ONLY_IF.format(choice=decision, command=step["command"])
+            steps.append({"text": f"{lead}: {step['text']}", "command": command})
     return steps
 
 
+def grouped(choices: Iterable[Choice]) -> list[tuple[str, str]]:
+    """The rows, with their operator, that are asked about for one reason."""
+    groups: dict[tuple[str, str], list[Key]] = {}
+    for choice in choices:
+        groups.setdefault((choice.operator, choice.reason), []).append(choice.key)
+    return [(f"{named(keys)} ({operator})", why) for (operator, why), keys in groups.items()]
+
+
+def _said(text: str) -> RecoveryStep:
+    return {"text": text, "command": None}
+
+
+def _cautions(plan: Plan) -> list[str]:
+    is_on_latest = any(isinstance(each, Clear) and each.on_latest_version for each in plan.steps)
+    return [*plan.cautions, *([MAY_CHANGE_CODE] if is_on_latest and not plan.changes_code else [])]
+
+
+def _commands_of(plan: Plan) -> Iterator[RecoveryStep]:
+    for group in _inseparable(plan.steps):
+        commands = [command for step in group for command in _commands(plan, step)]
+        yield {"text": " ".join(step.text for step in group), "command": " && ".join(commands)}
+
+
 def _inseparable(steps: tuple[Step, ...]) -> Iterator[list[Step]]:
-    """A wait or a mark shares one command with the step that it prepares."""
+    """A command ends after a clear, unless that clear leaves a row to be marked back at once."""
     group: list[Step] = []
-    for step in steps:
+    for step, after in zip_longest(steps, steps[1:]):
         group.append(step)
-        if isinstance(step, Clear | ChangeDag):
+        is_followed_up = isinstance(after, Unpause | CreateRows) or (
+            isinstance(after, MarkRow) and after.is_owed
+        )
+        if after is None or (isinstance(step, Clear | Unpause) and not is_followed_up):
             yield group
             group = []
-    if group:
-        yield group
 
 
 def _commands(plan: Plan, step: Step) -> list[str]:
     match step:
-        case ChangeDag():
-            return []
+        case AwaitScheduler():
+            return [f"sleep {SCHEDULER_LOOP_SECONDS}"]
         case AwaitEnd():
             get = _curl(plan, Request("GET", run_path(plan)))
             return [WHILE_ACTIVE.format(get=get), f"sleep {EXECUTOR_LAG_SECONDS}"]

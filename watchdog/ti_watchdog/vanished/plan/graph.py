@@ -1,12 +1,33 @@
 """A run's rows along the edges of its DAG: which of them depend on which."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Set
 from functools import cached_property
+from graphlib import TopologicalSorter
+from heapq import heappop, heappush
+from itertools import filterfalse
 from typing import NamedTuple
 
-from ti_watchdog.vanished.detect.case import STARTS_EARLY, Case
-from ti_watchdog.vanished.model import HAS_RUN, NO_STATE, UNMAPPED, Key
+from ti_watchdog.vanished.detect.case import Case
+from ti_watchdog.vanished.model import FAILED, HAS_RUN, NO_STATE, UNMAPPED, Key
 from ti_watchdog.vanished.structure import ancestors, descendants
+
+# The states of which one parent is enough to start a task with this trigger rule.
+SATISFIED_BY = {
+    "one_success": {"success"},
+    "one_failed": set(FAILED),
+    "one_done": {"success", "failed"},
+}
+# The same for a task that ends without running, whatever its other parents do.
+DECIDED_BY = {
+    ("upstream_failed", "all_success"): set(FAILED),
+    ("upstream_failed", "none_failed"): set(FAILED),
+    ("upstream_failed", "none_failed_min_one_success"): set(FAILED),
+    ("skipped", "all_success"): {"skipped"},
+    ("skipped", "none_skipped"): {"skipped"},
+    ("skipped", "all_done_min_one_success"): {"skipped"},
+    ("skipped", "all_failed"): {"success", "skipped"},
+    ("skipped", "all_skipped"): {"success", *FAILED},
+}
 
 
 class Scope(NamedTuple):
@@ -17,10 +38,20 @@ class Scope(NamedTuple):
     users: frozenset[str]
 
 
+class Skip(NamedTuple):
+    deciders: Set[Key]
+    """The rows that may have done it."""
+    is_sure: bool
+    """It took several tasks. A single one may be its trigger rule's doing, while a branch ran."""
+
+
 class RowGraph:
-    def __init__(self, case: Case) -> None:
-        self.rows = case.rows
-        self.tasks = case.structure.current.tasks if case.structure.current else {}
+    def __init__(self, case: Case, left_alone: Set[str] = frozenset()) -> None:
+        """A person has said that the successful rows of the tasks `left_alone` are to stay."""
+        self.run, self.rows = case.run, case.rows
+        self.left_alone = left_alone
+        self.skipped_by_hand = case.surroundings.skipped_by_hand
+        self.tasks = case.tasks
         self._indexes = case.indexes
         self._passes = range(1 + max((iteration for _, iteration in case.indexes), default=0))
 
@@ -45,26 +76,100 @@ class RowGraph:
         return self.rows[key].state == NO_STATE
 
     def has_run(self, key: Key) -> bool:
-        return self.rows[key].state in HAS_RUN
+        """A task that skips itself takes some time over it."""
+        row = self.rows[key]
+        return row.state in HAS_RUN or (row.state == "skipped" and row.started < row.ended)
 
     def dependants(self, keys: Iterable[Key]) -> set[Key]:
-        """The rows downstream of these keys, which need not have rows themselves."""
-        found: set[Key] = set()
-        reached: set[Key] = set()
-        pending = list({self.place(key) for key in keys if key.task_id in self.tasks})
-        while pending:
-            for child in self._children(pending.pop()):
-                if child in reached:
-                    continue
-                reached.add(child)
-                is_whole = child.map_index == UNMAPPED
-                rows = self.of_task(child.task_id) if is_whole else self.standing_for(child)
-                # Such a task does not wait for every parent, so if it has run it missed none.
-                is_eager = self.tasks[child.task_id].trigger_rule in STARTS_EARLY
-                if not (is_eager and rows and all(map(self.has_run, rows))):
-                    found.update(rows)
-                    pending.append(child)
-        return found
+        """The rows that follow these keys, which need not have rows themselves.
+
+        A row whose state owes nothing to them is left out, and so is all that follows only it.
+        """
+        sweep = _Sweep(self, set(keys))
+        pending = {self.place(key) for key in sweep.keys if key.task_id in self.tasks}
+        queue = sorted(
+            {self._ranked(child) for place in pending for child in self._children(place)}
+        )
+        reached = set(queue)
+        # Parents first, as a row is judged by what has become of its parents.
+        while queue:
+            _, place = heappop(queue)
+            is_whole = place.map_index == UNMAPPED
+            rows = self.of_task(place.task_id) if is_whole else self.standing_for(place)
+            following = list(filterfalse(sweep.stands, rows))
+            sweep.found.update(following)
+            going_on = {place} if len(following) == len(rows) else set(map(self.place, following))
+            for child in {self._ranked(c) for each in going_on for c in self._children(each)}:
+                if child not in reached:
+                    reached.add(child)
+                    heappush(queue, child)
+        return sweep.found
+
+    def is_explained(self, key: Key) -> bool:
+        """It has ended without running, and its parents or a person are the reason."""
+        return not (self.has_run(key) or self.waits(key)) and _Sweep(self, set()).stands(key)
+
+    def parents_first(self, keys: Iterable[Key]) -> list[Key]:
+        return sorted(set(keys), key=self._ranked)
+
+    def partner_or_all(self, parent: str, child: Key) -> Collection[Key]:
+        """The rows of a parent that one row waits for."""
+        if self.are_partners(parent, child):
+            return self.standing_for(Key(parent, child.map_index))
+        return self.of_task(parent)
+
+    def are_partners(self, parent: str, child: Key) -> bool:
+        group = self.tasks[child.task_id].mapped_group
+        return (
+            child.map_index != UNMAPPED and bool(group) and self.tasks[parent].mapped_group == group
+        )
+
+    @cached_property
+    def failed(self) -> set[Key]:
+        return {key for key, row in self.rows.items() if row.state in FAILED}
+
+    @cached_property
+    def skipped_by(self) -> dict[Key, Skip]:
+        """For each row that a branch or a short circuit has skipped.
+
+        Which rows it chose is in an XCom, which is never read. But it gives them all one end date.
+        """
+        together: dict[str, list[Key]] = {}
+        for key, row in self.rows.items():
+            if row.state == "skipped" and row.ended and key.task_id in self.tasks:
+                together.setdefault(row.ended, []).append(key)
+        result: dict[Key, Skip] = {}
+        for moment, keys in together.items():
+            if (skip := self._skip_of(keys, moment)).deciders:
+                result |= dict.fromkeys(keys, skip)
+        return result
+
+    def _skip_of(self, keys: list[Key], moment: str) -> Skip:
+        is_sure = len({key.task_id for key in keys}) > 1
+        parents = {
+            parent: self.rows[parent]
+            for key in set(map(self.place, keys))
+            for name in self.tasks[key.task_id].upstream
+            if is_sure or self.tasks[name].can_skip
+            for parent in self.partner_or_all(name, key)
+            if self.rows[parent].state == "success"
+        }
+        running = {key for key, row in parents.items() if row.started <= moment <= row.ended}
+        # Its clock may differ, and a mark gives it new dates. But it did not do its work later.
+        able = {
+            key
+            for key, row in parents.items()
+            if self.tasks[key.task_id].can_skip and not moment < row.started < row.ended
+        }
+        return Skip((running & able) or ((able or running) if is_sure else set()), is_sure)
+
+    def _ranked(self, key: Key) -> tuple[int, Key]:
+        return self._ranks.get(key.task_id, -1), key
+
+    @cached_property
+    def _ranks(self) -> dict[str, int]:
+        parents = {name: task.upstream for name, task in self.tasks.items()}
+        return {name: n for n, name in enumerate(TopologicalSorter(parents).static_order())}
 
     def partners_below(self, key: Key) -> list[Key]:
         """The same index of its children in its mapped group."""
@@ -110,3 +215,71 @@ class RowGraph:
             if child := self.tasks.get(name):
                 is_partner = child.mapped_group == task.mapped_group
                 yield Key(name, place.map_index if is_partner else UNMAPPED)
+
+
+class _Sweep:
+    """One walk down from some keys."""
+
+    def __init__(self, graph: RowGraph, keys: Set[Key]) -> None:
+        self._graph = graph
+        self.keys = keys
+        self.found: set[Key] = set()
+        self._of_whole_tasks: dict[str, set[tuple[str, bool]]] = {}
+
+    def stands(self, key: Key) -> bool:
+        """Whether the row would be as it is, whatever those above it had done."""
+        graph = self._graph
+        state, task = graph.rows[key].state, graph.tasks[key.task_id]
+        if state == "success" and key.task_id in graph.left_alone:
+            return True
+        enough = SATISFIED_BY.get(task.trigger_rule)
+        if graph.has_run(key) and (
+            task.trigger_rule == "always" or self._has_other_parent(key, enough)
+        ):
+            return True
+        if state in HAS_RUN:
+            return False
+        # A teardown is skipped only to end a run, and is still owed.
+        if key in graph.skipped_by_hand and not task.is_teardown:
+            return True
+        if state == "skipped" and self._was_chosen_to_be_skipped(key):
+            return True
+        endings = ("skipped", "upstream_failed") if state == NO_STATE else (state,)
+        reasons = (DECIDED_BY.get((ending, task.trigger_rule)) for ending in endings)
+        return any(self._has_other_parent(key, states) for states in reasons)
+
+    def _was_chosen_to_be_skipped(self, key: Key) -> bool:
+        skip = self._graph.skipped_by.get(key)
+        if not skip or any(map(self._is_affected, skip.deciders)):
+            return False
+        # In doubt it is cleared, which is safe: Airflow skips a branch's own child anew.
+        return skip.is_sure or not self._may_follow_a_skip(key)
+
+    def _may_follow_a_skip(self, key: Key) -> bool:
+        graph, skipped_at = self._graph, self._graph.rows[key].updated
+        return ("skipped", True) in self._parents(key) and any(
+            graph.rows[parent].state == "skipped" and graph.rows[parent].ended <= skipped_at
+            for name in graph.tasks[key.task_id].upstream
+            for parent in filter(self._is_affected, graph.partner_or_all(name, key))
+        )
+
+    def _has_other_parent(self, key: Key, states: Set[str] | None) -> bool:
+        return any((state, False) in self._parents(key) for state in states or ())
+
+    def _parents(self, key: Key) -> set[tuple[str, bool]]:
+        """Their states, each with whether the walk has reached that row."""
+        graph, result = self._graph, set()
+        for name in graph.tasks[key.task_id].upstream:
+            if graph.are_partners(name, key):
+                result |= self._described(graph.partner_or_all(name, key))
+                continue
+            if name not in self._of_whole_tasks:
+                self._of_whole_tasks[name] = self._described(graph.of_task(name))
+            result |= self._of_whole_tasks[name]
+        return result
+
+    def _described(self, keys: Iterable[Key]) -> set[tuple[str, bool]]:
+        return {(self._graph.rows[key].state, self._is_affected(key)) for key in keys}
+
+    def _is_affected(self, key: Key) -> bool:
+        return key in self.keys or key in self.found

@@ -1,11 +1,13 @@
 """A plan and its steps. `recover` carries them out, and an incident shows them as curl lines."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from enum import Enum
 from typing import ClassVar, Literal
 
 from ti_watchdog.metadb.release import Release
 from ti_watchdog.vanished.model import Key, RunRef
+from ti_watchdog.vanished.plan.choices import Choice
 from ti_watchdog.words import listed
 
 MOST_NAMED_IN_A_STEP = 8
@@ -16,15 +18,8 @@ def named(keys: Collection[Key | str]) -> str:
     return listed([str(key) for key in sorted(keys)[:MOST_NAMED_IN_A_STEP]], len(keys))
 
 
-@dataclass(frozen=True, slots=True)
-class ChangeDag:
-    """The one step that only a person can take."""
-
-    action: ClassVar = "change_dag"
-    text: ClassVar = (
-        "Publish a changed DAG, and wait until Airflow shows its new version. "
-        "A new description is change enough."
-    )
+def named_with(keys: Collection[Key | str], verb_for_one: str, verb_for_more: str) -> str:
+    return f"{named(keys)} {verb_for_one if len(keys) == 1 else verb_for_more}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +36,48 @@ class AwaitRows:
     @property
     def text(self) -> str:
         return f"Wait until the scheduler has created {named(self.keys)}."
+
+
+@dataclass(frozen=True, slots=True)
+class AwaitScheduler:
+    action: ClassVar = "await_scheduler"
+    text: ClassVar = "Wait until the scheduler has finished the loop that it was in."
+
+
+@dataclass(frozen=True, slots=True)
+class Pause:
+    action: ClassVar = "pause"
+    text: ClassVar = "Pause the DAG, so that nothing starts before the run is in order."
+
+
+@dataclass(frozen=True, slots=True)
+class Unpause:
+    action: ClassVar = "unpause"
+    text: ClassVar = "Unpause the DAG."
+
+
+@dataclass(frozen=True, slots=True)
+class StepAside:
+    action: ClassVar = "requeue_other_run"
+    run: RunRef
+
+    @property
+    def text(self) -> str:
+        return (
+            f"Put the run {self.run.run_id} back in the queue, with its tasks as they are. "
+            "It waits for this run, and holds the last max_active_runs slot."
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class ForgetState:
+    action: ClassVar = "forget_state"
+    key: Key
+    """With no index it stands for every row of its task."""
+
+    @property
+    def text(self) -> str:
+        return f"Delete the stored state of {self.key}, or it would skip its work as done."
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,17 +109,32 @@ class CreateRows:
         )
 
 
+class Why(Enum):
+    """What a mark is for."""
+
+    TO_CLEAR_AN_INDEX = ", as Airflow 2 cannot clear one index otherwise."
+    TO_CREATE_ROWS = " once more. That creates the missing rows."
+    TO_END_THE_RUN = " for now, so that the run can end."
+    TO_PUT_IT_BACK = " again, so that it does not run."
+    IT_IS_DONE = " without running it."
+
+
 @dataclass(frozen=True, slots=True)
 class MarkRow:
     action: ClassVar = "mark_row"
     key: Key
-    state: Literal["failed", "success"]
+    state: str
+    why: Why
 
     @property
     def text(self) -> str:
-        if self.state == "failed":
-            return f"Mark {self.key} failed, as Airflow 2 cannot clear one index otherwise."
-        return f"Mark {self.key} successful once more. That creates the missing rows."
+        state = "successful" if self.state == "success" else self.state
+        return f"Mark {self.key} {state}{self.why.value}"
+
+    @property
+    def is_owed(self) -> bool:
+        """Without it, a row that must not run would."""
+        return self.why in (Why.TO_PUT_IT_BACK, Why.IT_IS_DONE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,8 +162,8 @@ class Clear:
         )
 
 
-Write = MarkRun | CreateRows | MarkRow | Clear
-Step = ChangeDag | AwaitEnd | AwaitRows | Write
+Write = Pause | Unpause | StepAside | ForgetState | MarkRun | CreateRows | MarkRow | Clear
+Step = AwaitEnd | AwaitRows | AwaitScheduler | Write
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -124,9 +176,11 @@ class Plan:
     steps: tuple[Step, ...] = ()
     """With none, and no refusal, Airflow does by itself whatever is left."""
     reruns: tuple[Key, ...] = ()
-    """What has run, or may run before the steps are taken, and will run again."""
+    """What has begun, or may begin before the steps are taken, and will start again."""
     first_runs: tuple[Key, ...] = ()
     """What else the steps start: rows that never ran, and tasks of a newer version."""
+    choices: tuple[Choice, ...] = ()
+    """The steps take each that is still open in the way that it names first."""
     changes_code: bool = False
     cautions: tuple[str, ...] = ()
     refused: str | None = None
@@ -137,8 +191,22 @@ class Plan:
         return self.release.first < (3, 0, 0)
 
     @property
+    def needs_choice(self) -> list[Choice]:
+        return [each for each in self.choices if each.decision is None]
+
+    @property
+    def owed_marks(self) -> list[MarkRow]:
+        return [step for step in self.steps if isinstance(step, MarkRow) and step.is_owed]
+
+    @property
     def announced(self) -> frozenset[Key]:
         return frozenset((*self.lost, *self.reruns, *self.first_runs))
+
+
+def restarts(steps: Iterable[Step]) -> bool:
+    return any(
+        step == MarkRun("queued") or (isinstance(step, Clear) and step.requeues) for step in steps
+    )
 
 
 def is_covered(key: Key, by: Collection[Key]) -> bool:

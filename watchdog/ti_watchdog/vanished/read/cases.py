@@ -43,6 +43,7 @@ from ti_watchdog.vanished.read.runs import read_runs
 from ti_watchdog.vanished.read.screening import Screening, screen, without_a_row
 from ti_watchdog.vanished.read.sizes import read_sizes
 from ti_watchdog.vanished.read.structures import StructureReader
+from ti_watchdog.vanished.read.surroundings import read_surroundings
 from ti_watchdog.vanished.read.traces import read_traces
 from ti_watchdog.vanished.residue import Event
 
@@ -124,6 +125,8 @@ class CaseReader:
             dag=(yield from self._structures.dag_today(source, run, structure)),
             consumers=read_consumers(source, run.ref, rows),
         )
+        missing = {*case.expectation.claims, *case.difference.gone, *(settled or ())} - rows.keys()
+        case = replace(case, surroundings=read_surroundings(source, case, missing))
         is_settled = (
             settled is not None
             and not case.difference.needs_evidence

@@ -20,6 +20,7 @@ from ti_watchdog.metadb.packed import (
 from ti_watchdog.metadb.source import Source
 from ti_watchdog.vanished.model import IN_FLIGHT, MOST_SCHEDULED, NewId, RunName
 from ti_watchdog.vanished.read.rows import Detail, identity_of_row, row_fields
+from ti_watchdog.vanished.read.trigger_classes import TriggerClasses
 
 IDS_PER_QUERY = 2000
 
@@ -57,7 +58,8 @@ class _Row(NamedTuple):
 class InFlightReader:
     """Keeps the rows, and reads one again only when an index shows that it has changed."""
 
-    def __init__(self) -> None:
+    def __init__(self, classes: TriggerClasses) -> None:
+        self._classes = classes
         self._rows: dict[str, _Row] = {}
         self._ids: dict[str, set[str]] = {state: set() for state in IN_FLIGHT}
         self._with_stale_trigger: set[str] = set()
@@ -76,6 +78,7 @@ class InFlightReader:
             self._read_changed(source)
         else:
             self._read_all(source)
+        self._classes.read(source)
         for run in self._touched:
             if self._records[run]:
                 self._packed[run] = RECORD.join(sorted(self._records[run].values()))
@@ -151,7 +154,9 @@ class InFlightReader:
         self._touched.add(row.run)
         if trigger_id := _trigger_id(row):
             self._highest_trigger = max(self._highest_trigger, trigger_id)
-            if state != "deferred":
+            if state == "deferred":
+                self._classes.saw((row.run[0], row.record.rpartition(FIELD)[2]), trigger_id)
+            else:
                 self._with_stale_trigger.add(row_id)
 
     def _remove(self, ids: Iterable[str]) -> dict[tuple[RunName, str], _Row]:

@@ -84,7 +84,7 @@ def read_runs(source: Source, ids: Collection[int]) -> list[Run]:
     schema = source.schema
     optional = partial(schema.column_or_null, "dag_run")
     columns = (
-        "logical_date" if schema.has("dag_run", "logical_date") else "execution_date",
+        schema.logical_date,
         *("start_date", "end_date", "updated_at", "queued_at", optional("created_at")),
         *("state", "run_type", optional("clear_number"), optional("triggered_by")),
         "created_dag_version_id" if schema.has_versions else "dag_hash",

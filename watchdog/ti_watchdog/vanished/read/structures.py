@@ -79,7 +79,7 @@ class StructureReader:
     def dag_today(self, source: Source, run: Run, structure: RunStructure) -> Steps[DagToday]:
         dag_id = run.ref.dag_id
         sql = DAG_SETTINGS.format(columns=", ".join(dag_settings(source.schema)))
-        limit, *flags = next(iter(source.rows(sql, dag_id=dag_id)), (None, False, False))
+        limit, *flags = next(iter(source.rows(sql, dag_id=dag_id)), (None, False, False, False))
         if source.schema.has_versions:
             latest = latest_version(source, dag_id)
             is_newer = latest is not None and latest not in structure.version_ids
@@ -87,19 +87,22 @@ class StructureReader:
         else:
             is_newer = structure.unjudged == DAG_CHANGED
             newer = structure.current if is_newer else None
-        return DagToday(limit, bool(flags[0]), bool(flags[1]), is_newer, newer)
+        return DagToday(limit, bool(flags[0]), bool(flags[1]), is_newer, newer, bool(flags[2]))
 
     def _of_version(self, source: Source, version: str | None) -> Steps[Structure | None]:
         found = yield from self._versions.read(source, [version] if version else [])
         return next((record.structure for record in found.values()), None)
 
 
-def dag_settings(schema: Schema) -> tuple[str, str, str]:
-    """SQL for a DAG's limit of active runs, and for whether it is paused and is stale."""
+def dag_settings(schema: Schema) -> tuple[str, ...]:
+    """SQL for a DAG's limit of active runs, and for whether it is paused, stale and draining."""
     is_stale = schema.column_or_null("dag", "is_stale")
     if schema.has("dag", "is_active"):
         is_stale = "NOT is_active"
-    return "max_active_runs", schema.column_or_null("dag", "is_paused"), is_stale
+    is_paused, is_draining = (
+        schema.column_or_null("dag", f"is_{n}") for n in ("paused", "draining")
+    )
+    return "max_active_runs", is_paused, is_stale, is_draining
 
 
 def _of_airflow_2(source: Source, run: Run, dags: Mapping[str, Record]) -> RunStructure:

@@ -17,16 +17,11 @@ from ti_watchdog.vanished.model import (
     Row,
     first_start,
 )
+from ti_watchdog.vanished.plan.graph import SATISFIED_BY
 from ti_watchdog.vanished.report.reach import Reach, TaskSet
-from ti_watchdog.vanished.structure import Task
+from ti_watchdog.vanished.structure import Task, ancestors, descendants
 from ti_watchdog.vanished.terms import Outcome
 
-# Trigger rules that one finished parent satisfies. Every other rule but `always` needs them all.
-SATISFIED_BY = {
-    "one_success": ("success",),
-    "one_failed": FAILED,
-    "one_done": ("success", "failed"),
-}
 # A task's start is by its worker's clock, and its asset events may be by another.
 CLOCK_TOLERANCE = timedelta(seconds=10)
 
@@ -42,7 +37,7 @@ class Aftermath:
         self.case = case
         self._missing = missing
         self._undone = undone
-        self._tasks = case.structure.current.tasks if case.structure.current else {}
+        self._tasks = case.tasks
         self.rows_by_task: dict[str, dict[Key, Row]] = {}
         for key, row in case.rows.items():
             self.rows_by_task.setdefault(key.task_id, {})[key] = row
@@ -142,15 +137,31 @@ class Aftermath:
     def _blocked(self) -> set[str]:
         """Tasks that wait, directly or not, for a task that has no row."""
         holes = {key.task_id for key in self._missing} - self._states.keys()
-        blocked: set[str] = set()
-        pending = [child for task_id in holes for child in self._children(task_id)]
+        blocked = {name for task_id in holes for name in self._waiting_for_a_setup(task_id)}
+        pending = [child for task_id in holes | blocked for child in self._children(task_id)]
         while pending:
             task_id = pending.pop()
-            is_waiting = task_id not in blocked and self._states_of(task_id) == {NO_STATE}
+            unfinished = self._states_of(task_id).difference(FINISHED)
+            is_waiting = task_id not in blocked and unfinished == {NO_STATE}
             if is_waiting and self._is_held_up(self._tasks[task_id], holes, blocked):
                 blocked.add(task_id)
                 pending += self._children(task_id)
         return blocked
+
+    def _waiting_for_a_setup(self, hole: str) -> set[str]:
+        """A task waits for its setups, also where they are not its parents."""
+        tasks, children = self._tasks, self._children(hole)
+        if not (hole in tasks and tasks[hole].is_setup):
+            return set()
+        users = descendants(tasks, [hole]) - set(children)
+        if teardowns := [name for name in children if tasks[name].is_teardown]:
+            users &= ancestors(tasks, teardowns)
+        return {
+            name
+            for name in users
+            if self._states_of(name) == {NO_STATE}
+            and not (tasks[name].is_teardown or tasks[name].trigger_rule == "always")
+        }
 
     def _is_held_up(self, task: Task, holes: set[str], blocked: set[str]) -> bool:
         if task.trigger_rule == "always":
@@ -160,7 +171,7 @@ class Aftermath:
         stuck = {n for n in task.upstream if n in blocked or (n in holes and not counts_rows)}
         if satisfying := SATISFIED_BY.get(task.trigger_rule):
             others = {s for name in set(task.upstream) - stuck for s in self._states_of(name)}
-            return bool(stuck) and others <= set(FINISHED) - set(satisfying)
+            return bool(stuck) and others <= set(FINISHED) - satisfying
         return bool(stuck)
 
     @cached_property

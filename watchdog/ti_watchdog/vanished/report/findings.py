@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from ti_watchdog.checks import Findings
 from ti_watchdog.incident import Confidence, Incident, Status
@@ -12,7 +12,7 @@ from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.detect.judge import Loss, lacks_row
 from ti_watchdog.vanished.evidence import LossIncident, as_loss, key_of
 from ti_watchdog.vanished.metrics import EXPLAINED, LAST_LOSS_KEY, VANISHED
-from ti_watchdog.vanished.model import Key
+from ti_watchdog.vanished.model import Key, TaskName
 from ti_watchdog.vanished.reconcile import Changes, Reported
 from ti_watchdog.vanished.report.aftermath import Aftermath
 from ti_watchdog.vanished.report.incidents import IncidentWriter, closed
@@ -22,14 +22,24 @@ from ti_watchdog.vanished.terms import Outcome, Resolution
 class RunReport:
     """Storing the result of `updates` or `openings` twice changes nothing."""
 
-    def __init__(self, case: Case, before: Reported, changes: Changes, now: datetime) -> None:
+    def __init__(
+        self,
+        case: Case,
+        before: Reported,
+        changes: Changes,
+        now: datetime,
+        stalled_after: timedelta,
+        trigger_classes: Mapping[TaskName, str],
+    ) -> None:
         self.case = case
         self.before = before
         self.changes = changes
         self.now = now
+        self._trigger_classes = trigger_classes
         self._aftermath = Aftermath(case, changes.missing, changes.undone)
         missing = {key: each.is_record_only for key, each in changes.missing.items()}
-        self._writer = IncidentWriter(self._aftermath, now, missing, changes.back)
+        self._writer = IncidentWriter(self._aftermath, now, missing, changes.back, stalled_after)
+        self.next_stall_in = self._writer.next_stall_in
         self._new_keys = {loss.key for loss in (*changes.new, *changes.made_anew)}
         back = {key: changes.back[key] for key in self._writer.unsettled}
         digest = self._digest() if missing or back else ""
@@ -66,7 +76,7 @@ class RunReport:
         for removal, count in self.changes.removals.items():
             findings.counts[EXPLAINED, (removal.value,)] += count
         for loss in self.changes.made_anew:
-            incident = self._writer.made_anew(loss)
+            incident = self._with_trigger_class(self._writer.made_anew(loss))
             # It opens first, which counts the occurrence.
             findings.incidents += [replace(incident, status=Status.OPEN, resolution=None), incident]
             self._count(findings, incident)
@@ -96,15 +106,23 @@ class RunReport:
         return not self.case.run.is_active and beside_the_plan != earlier.evidence
 
     def _open(self, findings: Findings, loss: Loss, stored: LossIncident | None) -> None:
-        incident = self._writer.opened(loss)
+        incident = self._with_trigger_class(self._writer.opened(loss))
         if stored and stored.status is not Status.RESOLVED:
             if stored.confidence in (Confidence.CONFIRMED, loss.confidence):
                 findings.incidents.append(self._writer.updated(stored))
                 return
             last_seen = incident.evidence["last_seen"] or stored.evidence["last_seen"]
             incident = replace(incident, evidence={**incident.evidence, "last_seen": last_seen})
+            if earlier := stored.evidence.get("trigger_class"):
+                incident.evidence["trigger_class"] = earlier
         findings.incidents.append(incident)
         self._count(findings, incident)
+
+    def _with_trigger_class(self, incident: LossIncident) -> LossIncident:
+        task = self.case.run.ref.dag_id, key_of(incident).task_id
+        if known := self._trigger_classes.get(task):
+            incident.evidence["trigger_class"] = known
+        return incident
 
     def _count(self, findings: Findings, incident: Incident) -> None:
         if incident.confidence is Confidence.CONFIRMED and incident.cause:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property
 
 from ti_watchdog.incident import Incident, Kind, Status, incident_id
@@ -17,11 +17,13 @@ from ti_watchdog.vanished.evidence import (
     LossIncident,
     Recovery,
     RunFacts,
+    Stall,
     TaskCounts,
     key_of,
 )
 from ti_watchdog.vanished.model import IN_FLIGHT, Key, RunRef
 from ti_watchdog.vanished.report.aftermath import Aftermath
+from ti_watchdog.vanished.report.idle import Idleness
 from ti_watchdog.vanished.report.impact import (
     MOST_NAMED,
     impact_of,
@@ -49,6 +51,7 @@ def closed(incident: LossIncident, resolution: Resolution) -> LossIncident:
     """Resolved, with nothing left to follow or to do."""
     evidence = incident.evidence.copy()
     evidence.pop("work", None)
+    evidence.pop("stall", None)
     evidence.pop("warning", None)
     evidence["recovery"] = _nothing_to_do(evidence["recovery"]["airflow_release"])
     return _summed_up(
@@ -63,6 +66,7 @@ class IncidentWriter:
         now: datetime,
         missing: Mapping[Key, bool],
         back: Mapping[Key, bool],
+        stalled_after: timedelta = timedelta.max,
     ) -> None:
         """`missing` and `back` say of each row whether it lost only its record."""
         self._aftermath = aftermath
@@ -75,11 +79,15 @@ class IncidentWriter:
         self._impact_by_task: dict[str, Impact] = {}
         self._no_steps = _nothing_to_do(str(self._case.release))
         self.unsettled = sorted(key for key in back if self._works[key].work is not Work.DONE)
+        idle = self._idle_since()
+        left = {key: stalled_after - (self._case.now - since) for key, since in idle.items()}
+        self._stalls = {key: self._stall(idle[key]) for key in idle if left[key] <= timedelta(0)}
+        self.next_stall_in = min((left[key] for key in idle.keys() - self._stalls), default=None)
+        """How long until more work has stalled, if nothing moves."""
 
     @cached_property
     def plan(self) -> Recovery:
-        lost = [key for key, is_record_only in self._missing.items() if not is_record_only]
-        return recovery_for(self._aftermath, lost, self._works.values())
+        return recovery_for(self._aftermath, self._missing, self._works)
 
     def outcome(self, key: Key) -> Outcome:
         return Outcome.RECORD_ONLY if self._missing.get(key) else self._aftermath.outcome
@@ -94,6 +102,7 @@ class IncidentWriter:
             {name: self._impact(name) for name in sorted({key.task_id for key in self._missing})},
             [(key, self._works[key][:2]) for key in self.unsettled],
             self._aftermath.started_by({t for w in self._works.values() for t in w.not_rerun}),
+            *self._stalls.items(),
         ]
 
     def opened(self, loss: Loss) -> LossIncident:
@@ -127,6 +136,8 @@ class IncidentWriter:
         evidence = incident.evidence
         work, not_rerun, _ = self._works.get(key) or self._work(key)
         evidence["run"], evidence["work"] = self._run, work.value
+        if key in self._stalls:
+            evidence["work"], evidence["stall"] = Work.STALLED.value, self._stalls[key]
         evidence["impact"] = once_back(self._aftermath, evidence["impact"], not_rerun)
         if not_rerun:
             names = listed(not_rerun[:MOST_NAMED], len(not_rerun))
@@ -139,6 +150,17 @@ class IncidentWriter:
 
     def _work(self, key: Key) -> WorkState:
         return self._work_of(key, self._back.get(key, False))
+
+    def _idle_since(self) -> dict[Key, datetime]:
+        idleness = Idleness(self._case)
+        return {
+            key: since
+            for key, state in self._works.items()
+            if state.work is Work.RUNNING and (since := idleness.since(key, self._back[key]))
+        }
+
+    def _stall(self, since: datetime) -> Stall:
+        return {"since": iso(since), "is_dag_paused": self._case.dag.is_paused}
 
     def _has_gone_wrong(self, key: Key) -> bool:
         return key in self._works and self._works[key].work in WORK_GONE_WRONG

@@ -1,7 +1,8 @@
 """What became of a lost row's work, once the row is back."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
+from datetime import datetime
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -25,8 +26,8 @@ class WorkState(NamedTuple):
 class Works:
     """Of one run. The indexes of a task mostly have the same rows below them, and share those."""
 
-    def __init__(self, case: Case) -> None:
-        self._graph, self._run = RowGraph(case), case.run
+    def __init__(self, case: Case, left_alone: Set[str] = frozenset()) -> None:
+        self._graph, self._run = RowGraph(case, left_alone), case.run
         self._below = lru_cache(maxsize=4)(lambda place: _Below(self._graph, case.run, place))
 
     def of(self, key: Key, had_finished: bool = False) -> WorkState:
@@ -35,7 +36,8 @@ class Works:
         own = graph.standing_for(key)
         is_over = all(rows[each].state in FINISHED for each in own)
         ended = max((rows[each].ended for each in own), default="") if is_over else None
-        undone = {each for each in own if _is_given_up(rows[each], run)}
+        undone = {each for each in own if _is_given_up(graph, each, run)}
+        undone |= {path for each in own for path in _paths_not_reopened(graph, each)}
         if had_finished:
             undone = {each for each in undone if rows[each].state == "failed"}
             is_over = is_over or not run.is_active
@@ -55,10 +57,12 @@ class _Below:
     def __init__(self, graph: RowGraph, run: Run, place: Key | None) -> None:
         rows = {key: graph.rows[key] for key in graph.dependants([place] if place else ())}
         self._left_waiting = set() if run.is_active else set(filter(graph.waits, rows))
-        self._failed = {key for key, row in rows.items() if row.state in FAILED}
+        self._failed = {key for key, row in rows.items() if row.state == "failed"}
         self._is_over = all(row.state in FINISHED for row in rows.values())
         self._gone_on = sorted(
-            (row.started, key) for key, row in rows.items() if _went_on(row, run)
+            (row.started if row.state in HAS_STARTED else row.updated, key)
+            for key, row in rows.items()
+            if _went_on(row, run)
         )
         self._undated = bisect_left(self._gone_on, True, key=lambda each: bool(each[0]))
         self._state = lru_cache(maxsize=4)(self._with_too_early)
@@ -82,18 +86,41 @@ class _Below:
         return WorkState(work, not_rerun, frozenset(too_early | self._left_waiting | self._failed))
 
 
-def _is_given_up(row: Row, run: Run) -> bool:
-    """Marking a run failed skips the rows that wait."""
-    return (
-        row.state in FAILED
-        or (row.state == "skipped" and run.state == "failed")
-        or (row.state == NO_STATE and not run.is_active)
-    )
+def _is_given_up(graph: RowGraph, key: Key, run: Run) -> bool:
+    row = graph.rows[key]
+    if row.state == "skipped":
+        # Marking a run failed skips the rows that wait. One that skips itself takes some time.
+        skipped_itself = row.started < row.ended and not _predates(row.end_date, run)
+        is_unexplained = run.state == "failed" and not skipped_itself
+    else:
+        is_unexplained = row.state in FAILED or (row.state == NO_STATE and not run.is_active)
+    return is_unexplained and not (key.task_id in graph.tasks and graph.is_explained(key))
+
+
+def _paths_not_reopened(graph: RowGraph, key: Key) -> set[Key]:
+    """A branch that ran again has skipped the row, and its other paths are skipped from before."""
+    task = graph.tasks.get(key.task_id)
+    if not task or graph.rows[key].state != "skipped":
+        return set()
+    return {
+        path
+        for branch in graph.of_tasks(name for name in task.upstream if graph.tasks[name].can_skip)
+        for paths in [graph.of_tasks(graph.tasks[branch.task_id].downstream)]
+        if all(graph.rows[each].state == "skipped" for each in paths)
+        for path in paths
+        if path != key and graph.rows[path].ended < graph.rows[branch].started
+        if _predates(graph.rows[path].updated_at, graph.run)
+    }
+
+
+def _predates(moment: datetime | None, run: Run) -> bool:
+    """Whether that was before the run's latest start."""
+    return run.start_date is None or (moment is not None and moment < run.start_date)
 
 
 def _went_on(child: Row, run: Run) -> bool:
     if child.state == "skipped":
         # Another parent can skip it at any time, so it counts only if it predates the restart.
-        restarted, skipped = run.start_date, child.end_date
-        return restarted is None or (skipped is not None and skipped < restarted)
-    return child.state in HAS_STARTED
+        # Its end date would not do: before Airflow 3.4 it keeps that through a clear.
+        return _predates(child.updated_at, run)
+    return child.state in HAS_STARTED or child.state == "upstream_failed"

@@ -12,6 +12,7 @@ from ti_watchdog.vanished.model import NewId, RunName
 from ti_watchdog.vanished.read import runs
 from ti_watchdog.vanished.read.bookmarks import Bookmarks, read_news
 from ti_watchdog.vanished.read.in_flight import InFlightReader
+from ti_watchdog.vanished.read.trigger_classes import TriggerClasses
 from ti_watchdog.vanished.watch import rewind
 from ti_watchdog.vanished.watch.saved import WatchedRun
 from ti_watchdog.vanished.watch.watchlist import Watchlist
@@ -41,8 +42,8 @@ class ChosenRuns:
 
 
 class RunChooser:
-    def __init__(self) -> None:
-        self._in_flight = InFlightReader()
+    def __init__(self, classes: TriggerClasses) -> None:
+        self._in_flight = InFlightReader(classes)
         self._closely: deque[int] = deque()
         self._at_rest: deque[int] = deque()
         self._rested: deque[int] = deque()

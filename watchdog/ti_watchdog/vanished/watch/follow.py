@@ -28,9 +28,14 @@ class Follower:
     def __init__(self) -> None:
         self._looks: dict[int, _Look] = {}
 
-    def looked(self, run: int, stamp: str | None, valid_until: datetime | None) -> None:
-        """The `stamp` was taken before the run was read, so any later change shows in the next."""
-        latest = utc_now() + LONGEST_PAUSE
+    def looked(
+        self, run: int, stamp: str | None, valid_until: datetime | None, stalls_in: timedelta | None
+    ) -> None:
+        """The `stamp` was taken before the run was read, so any later change shows in the next.
+
+        `stalls_in` is a span, because it was measured on the database's clock.
+        """
+        latest = utc_now() + min(stalls_in or LONGEST_PAUSE, LONGEST_PAUSE)
         self._looks[run] = _Look(stamp, min(valid_until or latest, latest))
 
     def keep_only(self, runs: Collection[int]) -> None:

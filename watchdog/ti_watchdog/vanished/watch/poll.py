@@ -11,6 +11,7 @@ from ti_watchdog.vanished.metrics import LONGEST_WAIT, WATCHED_ROWS, WATCHED_RUN
 from ti_watchdog.vanished.read.bookmarks import Bookmarks
 from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.read.runs import read_runs
+from ti_watchdog.vanished.read.trigger_classes import TriggerClasses
 from ti_watchdog.vanished.watch import saved
 from ti_watchdog.vanished.watch.backlog import Backlog
 from ti_watchdog.vanished.watch.choose import RunChooser
@@ -34,16 +35,24 @@ class Poller:
         self._seconds = max(interval * SHARE_OF_INTERVAL, LEAST_SECONDS)
         self.watchlist = Watchlist(store)
         self.backlog = Backlog(settings.vanished.max_run_rows)
-        self._chooser = RunChooser()
+        self._classes = TriggerClasses()
+        self._chooser = RunChooser(self._classes)
         self._verdicts = Verdicts(
-            database, reader, store, self.watchlist, Follower(), settings.vanished.suspected_expiry
+            database,
+            reader,
+            store,
+            self.watchlist,
+            Follower(),
+            settings.vanished,
+            self._classes.by_task,
         )
         self._unread: dict[int, str] | None = None
         self.taken: set[int] = set()
         """The flagged runs on which work has begun."""
 
     def forget_the_database(self) -> Findings:
-        self._chooser = RunChooser()  # It remembers the rows in flight.
+        self._classes.forget()
+        self._chooser = RunChooser(self._classes)  # It remembers the rows in flight.
         self.backlog.drop_jobs()
         return self.watchlist.without_rows()
 

@@ -1,16 +1,17 @@
 """The job for one run that may have lost a row: read, judge, reconcile with the store, report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
 
 from ti_watchdog.checks import StoredState
+from ti_watchdog.config.detection import VanishedSettings
 from ti_watchdog.incident import Confidence
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.timestamps import as_utc, utc_now
 from ti_watchdog.vanished.detect.judge import Verdict
-from ti_watchdog.vanished.model import Key, RunRef
+from ti_watchdog.vanished.model import Key, RunRef, TaskName
 from ti_watchdog.vanished.read.bookmarks import Bookmarks
 from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.reconcile import Reported, reconcile
@@ -35,7 +36,8 @@ class Verdicts:
     store: StoredState
     watchlist: Watchlist
     follower: Follower
-    suspected_expiry: timedelta
+    settings: VanishedSettings
+    trigger_classes: Mapping[TaskName, str]
 
     def job(self, run: WatchedRun, bookmarks: Bookmarks, is_routine: bool = False) -> Job:
         """If it `is_routine`, nothing points to a new loss: its incidents may need an update."""
@@ -59,10 +61,14 @@ class Verdicts:
         verdict = reported.judge(case)
         yield None
         now, expired = utc_now(), self._expired(run.ref, verdict, reported)
-        changes = reconcile(case, verdict, reported, expired, self.suspected_expiry, now)
-        report = RunReport(case, reported, changes, now)
+        changes = reconcile(case, verdict, reported, expired, self.settings.suspected_expiry, now)
+        report = RunReport(
+            case, reported, changes, now, self.settings.stalled_after, self.trigger_classes
+        )
         yield from transactions(self.store, report, run, self.watchlist.unfinished(run))
-        self.follower.looked(run.ref.id, stamp, self._valid_until(report, now))
+        self.follower.looked(
+            run.ref.id, stamp, self._valid_until(report, now), report.next_stall_in
+        )
 
     def _expired(self, run: RunRef, verdict: Verdict, reported: Reported) -> set[Key]:
         return {
@@ -82,4 +88,4 @@ class Verdicts:
             return None
         if report.case.structure.may_be_outdated:
             return now
-        return min(now + PAUSE_WHILE_SUSPECTED, as_utc(oldest) + self.suspected_expiry)
+        return min(now + PAUSE_WHILE_SUSPECTED, as_utc(oldest) + self.settings.suspected_expiry)

@@ -1,0 +1,225 @@
+"""What a plan means beyond its run: later runs, other DAGs, assets, callbacks and XComs.
+
+Only `recover` reads this. Of a serialized DAG it keeps nothing but names of tasks and DAGs.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Set
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+from ti_watchdog.metadb.database import MetadataDatabase
+from ti_watchdog.metadb.serialized_dags import UNREADABLE, decode, fetch_stored, operators_of
+from ti_watchdog.vanished.detect.case import Case
+from ti_watchdog.vanished.model import HAS_RUN, IN_FLIGHT
+from ti_watchdog.vanished.plan.steps import AwaitEnd, Plan, Why, named, named_with, restarts
+from ti_watchdog.vanished.read.versions import latest_version
+
+MOST_LATER_RUNS = 100
+MOST_TASKS = 200
+MOST_WAITING = 1000
+MOST_DAGS_KEPT = 256
+# on_success_callback, or from Airflow 3.1 has_on_success_callback
+CALLBACK = re.compile(r"(?:has_)?on_\w+_callback")
+# xcom_pull(task_ids='extract', or XComArg(<Task(BashOperator): extract>), or "task_id": "extract"
+PULL = re.compile(
+    r"""xcom_pull\((?:task_ids=)?\\?['"]([\w.-]+)|XComArg\(<[^:]*: ([\w.-]+)>"""
+    r"""|"task_id": "([\w.-]+)\""""
+)
+
+LATER_RUNS = """
+SELECT dr.run_id FROM dag_run dr
+WHERE dr.dag_id = :dag_id AND {is_later} AND EXISTS (
+    SELECT 1 FROM task_instance ti {by_key}
+    WHERE ti.dag_id = dr.dag_id AND ti.task_id IN :tasks AND ti.run_id = dr.run_id
+      AND ti.state IN :states AND {is_live})
+ORDER BY dr.id LIMIT :most
+"""
+"""For each plan: up to 100 later runs of its DAG that have run its tasks."""
+
+BY_DATE = "(dr.{date} > :date OR dr.{date} IS NULL AND dr.id > :id)"
+BY_ID = "dr.id > :id"
+
+WAITING_FOR_DAGS = """
+SELECT dag_id, run_id, task_id FROM task_instance ti {by_state}
+WHERE state IN :states AND {is_live}
+  AND (operator LIKE '%ExternalTask%' OR operator LIKE '%TriggerDag%') LIMIT :most
+"""
+"""Once: up to 1,000 tasks in flight that may be waiting for another DAG."""
+
+OUTLETS_AND_CONSUMERS = """
+SELECT o.task_id, a.{name}, s.dag_id FROM task_outlet_{asset}_reference o
+JOIN {asset} a ON a.id = o.{asset}_id
+LEFT JOIN dag_schedule_{asset}_reference s ON s.{asset}_id = o.{asset}_id
+WHERE o.dag_id = :dag_id LIMIT :most
+"""
+"""For each DAG with a plan: the assets of its tasks, and the DAGs that are scheduled on them."""
+
+TRIGGER_CLASS = """
+SELECT t.classpath FROM task_instance ti {by_state} {join} "trigger" t ON t.id = ti.trigger_id
+WHERE ti.state = 'deferred' AND ti.dag_id = :dag_id AND ti.task_id = :task_id AND {is_live} LIMIT 1
+"""
+"""For each lost task that had begun: what its other rows are deferred on. No kwargs are read."""
+
+
+class Briefing(NamedTuple):
+    later_runs: tuple[str, ...] = ()
+    cautions: tuple[str, ...] = ()
+
+
+class _DagFacts(NamedTuple):
+    has_callbacks: bool = False
+    with_callbacks: Set[str] = frozenset()
+    pulls: Set[tuple[str, str]] = frozenset()
+    """Each task, with a task whose XCom its arguments name."""
+    waits_for: Set[tuple[str, str]] = frozenset()
+    """Each task, with another DAG that it senses or triggers."""
+
+
+class Briefer:
+    def __init__(self, database: MetadataDatabase) -> None:
+        self._database = database
+        self._facts = lru_cache(MOST_DAGS_KEPT)(self._read_facts)
+        self._outlets = lru_cache(MOST_DAGS_KEPT)(self._read_outlets)
+        self.trigger_class = lru_cache(MOST_DAGS_KEPT)(self._read_trigger_class)
+
+    def brief(self, case: Case, plan: Plan) -> Briefing:
+        if not plan.steps:
+            return Briefing()
+        done = {mark.key.task_id for mark in plan.owed_marks if mark.why is Why.IT_IS_DONE}
+        running = {key.task_id for key in plan.announced} - done
+        later_runs = self._later_runs(case, running)
+        again = {key.task_id for key in set(plan.reruns) - set(plan.lost)}
+        cautions = [
+            *self._xcoms(plan, done),
+            *self._assets(plan, running, again, done),
+            *self._callbacks(plan, again, case.run.is_active and AwaitEnd() not in plan.steps),
+            *self._waiting_elsewhere(plan),
+        ]
+        if later_runs:
+            overwrite = f"Later runs have run these tasks since: {named(later_runs)}."
+            cautions.insert(0, f"{overwrite} This run's older data may overwrite theirs.")
+        return Briefing(later_runs, tuple(cautions))
+
+    def _xcoms(self, plan: Plan, done: Set[str]) -> Iterator[str]:
+        pulls = self._facts(plan.run.dag_id).pulls
+        for task_id in sorted(done):
+            if readers := {reader for reader, source in pulls if source == task_id} - done:
+                need = named_with(readers, "needs", "need")
+                yield f"{need} the XCom of {task_id}, which was lost with its row."
+
+    def _assets(
+        self, plan: Plan, running: Set[str], again: Set[str], done: Set[str]
+    ) -> Iterator[str]:
+        outlets = self._outlets(plan.run.dag_id)
+        for tasks, sentence in (
+            (again, "Asset events fire again: {assets}{consumers}."),
+            (running - again, "Asset events fire, late: {assets}{consumers}."),
+            (done, "A mark fires no asset event. Create it in Airflow for {assets}{consumers}."),
+        ):
+            if assets := {asset for task_id, asset, _ in outlets if task_id in tasks}:
+                dags = {dag for task_id, _, dag in outlets if task_id in tasks and dag}
+                consumers = f", on which {named_with(dags, 'is', 'are')} scheduled" if dags else ""
+                yield sentence.format(assets=named(assets), consumers=consumers)
+
+    def _callbacks(self, plan: Plan, again: Set[str], is_active: bool) -> Iterator[str]:
+        facts = self._facts(plan.run.dag_id)
+        if tasks := facts.with_callbacks & again:
+            yield f"The callbacks of {named(tasks)} fire again."
+        if facts.has_callbacks and restarts(plan.steps) and not is_active:
+            yield "The DAG's own callback fires again when the run ends."
+
+    def _waiting_elsewhere(self, plan: Plan) -> Iterator[str]:
+        dag_id = plan.run.dag_id
+        waiting = [
+            f"{other}.{task_id} (run {run_id})"
+            for other, run_id, task_id in self._waiting_for_dags
+            if other != dag_id and (task_id, dag_id) in self._facts(other).waits_for
+        ]
+        if waiting:
+            yield f"Waiting for this DAG, and perhaps for this run: {named(waiting)}."
+
+    def _later_runs(self, case: Case, tasks: Set[str]) -> tuple[str, ...]:
+        run = case.run
+        with self._database.reading() as source:
+            schema = source.schema
+            sql = LATER_RUNS.format(
+                is_later=BY_DATE.format(date=schema.logical_date) if run.logical_date else BY_ID,
+                by_key=schema.using_key_index,
+                is_live=schema.live(),
+            )
+            date = {"date": run.logical_date} if run.logical_date else {}
+            values = {"dag_id": run.ref.dag_id, "id": run.ref.id, "most": MOST_LATER_RUNS, **date}
+            names = sorted(tasks)[:MOST_TASKS]
+            rows = source.rows(sql, **values, tasks=names, states=sorted(HAS_RUN)) if names else ()
+        return tuple(run_id for (run_id,) in rows)
+
+    @cached_property
+    def _waiting_for_dags(self) -> list[tuple[str, str, str]]:
+        with self._database.reading() as source:
+            schema = source.schema
+            sql = WAITING_FOR_DAGS.format(by_state=schema.using_state_index, is_live=schema.live())
+            return sorted(set(map(tuple, source.rows(sql, states=[*IN_FLIGHT], most=MOST_WAITING))))
+
+    def _read_outlets(self, dag_id: str) -> list[tuple[str, str, str | None]]:
+        with self._database.reading() as source:
+            asset, name = ("asset", "name") if source.schema.has_versions else ("dataset", "uri")
+            tables = (asset, f"task_outlet_{asset}_reference", f"dag_schedule_{asset}_reference")
+            if not all(map(source.schema.has, tables)):
+                return []
+            sql = OUTLETS_AND_CONSUMERS.format(asset=asset, name=name)
+            rows = source.rows(sql, dag_id=dag_id, most=MOST_WAITING)
+        return [(task_id, _without_secrets(name), dag) for task_id, name, dag in rows]
+
+    def _read_trigger_class(self, dag_id: str, task_id: str) -> str | None:
+        with self._database.reading() as source:
+            schema = source.schema
+            sql = TRIGGER_CLASS.format(
+                by_state=schema.using_state_index, join=source.join_in_order, is_live=schema.live()
+            )
+            classpath: str | None = source.value(sql, dag_id=dag_id, task_id=task_id)
+        return classpath
+
+    def _read_facts(self, dag_id: str) -> _DagFacts:
+        with self._database.reading() as source:
+            key = latest_version(source, dag_id) if source.schema.has_versions else dag_id
+            stored = fetch_stored(source, key) if key else []
+        try:
+            return _facts_of(decode(*stored[0][1]))
+        except UNREADABLE:
+            return _DagFacts()
+
+
+def _facts_of(document: Any) -> _DagFacts:
+    defaults = (document.get("client_defaults") or {}).get("tasks") or {}
+    tasks = {
+        each["task_id"]: {**defaults, **each, **(each.get("partial_kwargs") or {})}
+        for each in operators_of(document)
+    }
+    return _DagFacts(
+        _has_callbacks(document["dag"]),
+        {name for name, fields in tasks.items() if _has_callbacks(fields)},
+        {
+            (name, source)
+            for name, fields in tasks.items()
+            for source in map("".join, PULL.findall(json.dumps(fields, ensure_ascii=False)))
+            if source != name and source in tasks
+        },
+        {
+            (name, other)
+            for name, fields in tasks.items()
+            if isinstance(
+                other := fields.get("external_dag_id") or fields.get("trigger_dag_id"), str
+            )
+        },
+    )
+
+
+def _has_callbacks(fields: dict[str, Any]) -> bool:
+    return any(value and CALLBACK.fullmatch(name) for name, value in fields.items())
+
+
+def _without_secrets(uri: str) -> str:
+    """An asset's name is its URI by default, and Airflow 2.7 lets that hold a password."""
+    return re.sub(r"(?<=//)[^/]*@|\?.*", "", uri)

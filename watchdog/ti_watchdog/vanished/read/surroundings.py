@@ -1,0 +1,270 @@
+"""Reads what a run's plan must know. No XCom's value and no stored state's value is read."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from datetime import timedelta
+
+from ti_watchdog.metadb.source import Source
+from ti_watchdog.timestamps import as_utc
+from ti_watchdog.vanished.detect.case import Case
+from ti_watchdog.vanished.model import IN_FLIGHT, NO_STATE, UNMAPPED, Key, RunRef
+from ti_watchdog.vanished.structure import Triggers
+from ti_watchdog.vanished.surroundings import (
+    Backfill,
+    LastTry,
+    Rival,
+    Surroundings,
+    TriggeredRun,
+)
+
+MOST_KEYS = 500
+MOST_RIVALS = 200
+MOST_CANDIDATES = 20
+MOST_WITH_STATE = 10_000
+# Between the times that two of Airflow's processes give to one act.
+SAME_MOMENT = timedelta(seconds=10)
+# payments_{{ ds }}
+EXPRESSION = re.compile(r"\{\{\s*(.*?)\s*\}\}")
+
+TRIES = """
+SELECT task_id, map_index, try_number, event, MIN(dttm), MAX(dttm) FROM log {index}
+WHERE dag_id = :dag_id AND task_id IN :tasks AND run_id = :run_id AND map_index IN :indexes
+  AND event IN ('running', 'deferred', 'success', 'skipped', 'failed') AND dttm >= :since
+GROUP BY task_id, map_index, try_number, event
+"""
+"""For a run that lacks rows: whether and when up to 500 of them had begun."""
+
+MARKED_TASKS = """
+SELECT task_id, MAX(dttm) FROM log {index}
+WHERE dag_id = :dag_id AND task_id IN :tasks AND run_id = :run_id AND map_index IS NULL
+  AND event IN ('patch_task_instance', 'api.patch_task_instance',
+                'api.post_set_task_instances_state')
+GROUP BY task_id
+"""
+"""For a damaged run with skipped rows: whether a person skipped them."""
+
+STORED_STATE = """
+SELECT DISTINCT task_id, {index_column} FROM task_state_store WHERE dag_run_id = :id LIMIT :most
+"""
+"""For a damaged run: which tasks have stored state to resume from. No key or value is read."""
+
+WITH_XCOMS = """
+SELECT ti.task_id FROM task_instance ti {by_key}
+{join} xcom_v2 x ON x.task_instance_id = ti.id
+WHERE ti.dag_id = :dag_id AND ti.task_id IN :tasks AND ti.run_id = :run_id AND ti.working_set = TRUE
+UNION SELECT task_id FROM xcom_v1 WHERE dag_run_id = :id AND task_id IN :tasks
+"""
+"""For a damaged run: which of up to 500 tasks have XComs, which Airflow 3.4 hides in a clear."""
+
+RUN_NAMED = "SELECT run_id, state FROM dag_run WHERE dag_id = :dag_id AND run_id = :run_id"
+"""For a damaged run with a task that triggers a DAG under a fixed run id: that run."""
+
+RUNS_QUEUED = """
+SELECT run_id, state FROM dag_run WHERE dag_id = :dag_id AND queued_at BETWEEN :since AND :until
+LIMIT :most
+"""
+"""For such a task with any other run id: that DAG's runs from the time that the task ran."""
+
+BACKFILL = """
+SELECT b.id, b.is_paused, b.completed_at, b.max_active_runs FROM dag_run dr
+JOIN backfill b ON b.id = dr.backfill_id WHERE dr.id = :id
+"""
+"""For a damaged run of a backfill: whether that backfill would let it start again."""
+
+LATER_SUCCESS = """
+SELECT id FROM dag_run WHERE dag_id = :dag_id AND {date} > :date AND state = 'success' LIMIT 1
+"""
+"""For a damaged run with a task that depends on its past: whether later runs have got past it."""
+
+ACTIVE_RUNS = """
+SELECT dr.id, dr.run_id, dr.state, dr.{date}, {backfill}, EXISTS (
+    SELECT 1 FROM task_instance ti {by_run}
+    WHERE ti.dag_id = dr.dag_id AND ti.run_id = dr.run_id AND ti.state IN :in_flight AND {is_live})
+FROM dag_run dr WHERE dr.dag_id = :dag_id AND dr.state IN ('queued', 'running') AND dr.id <> :id
+ORDER BY dr.state DESC, dr.id LIMIT :most
+"""
+"""If they have not: up to 200 runs that compete with it for a place among the active ones."""
+
+WAITING_FOR_THE_PAST = """
+SELECT DISTINCT ti.run_id, ti.task_id FROM task_instance ti {by_key}
+WHERE ti.dag_id = :dag_id AND ti.task_id IN :tasks AND ti.run_id IN :run_ids AND ti.state IS NULL
+  AND {is_live}
+"""
+"""For those runs: which of their tasks that depend on the past have yet to start."""
+
+
+def read_surroundings(source: Source, case: Case, missing: Collection[Key]) -> Surroundings:
+    last_tries, never_began = _last_tries(source, case, missing)
+    backfill = _backfill(source, case)
+    return Surroundings(
+        last_tries,
+        never_began,
+        _skipped_by_hand(source, case),
+        _with_stored_state(source, case),
+        _without_xcoms(source, case),
+        dict(_triggered_runs(source, case, last_tries)),
+        backfill,
+        _rivals(source, case, backfill),
+    )
+
+
+def _last_tries(
+    source: Source, case: Case, missing: Collection[Key]
+) -> tuple[dict[Key, LastTry], set[Key]]:
+    keys = sorted(key for key in missing if not key.iteration)[:MOST_KEYS]
+    if not (keys and _has_log_index(source)):
+        return {}, set()
+    # If the first row that ran is not in the log, the log's silence about another means nothing.
+    started = (
+        (row.started, key)
+        for key, row in case.rows.items()
+        if row.state == "success" and row.started < row.ended and not key.iteration
+    )
+    witness = [key for _, key in filter(None, [min(started, default=None)])]
+    rows = source.rows(
+        TRIES.format(index=source.schema.using("idx_log_task_instance")),
+        **_name(case),
+        tasks=sorted({key.task_id for key in (*keys, *witness)}),
+        indexes=sorted({key.map_index for key in (*keys, *witness)}),
+        since=case.born_after,
+    )
+    tries: dict[Key, LastTry] = {}
+    in_order = sorted((as_utc(last), as_utc(first), *rest) for *rest, first, last in rows)
+    for _, first, task_id, index, _, event in in_order:
+        if event == "running":
+            tries[Key(task_id, index)] = LastTry(first, None, event)
+    for last, _, task_id, index, _, event in in_order:
+        if (known := tries.get(Key(task_id, index))) and last >= known.started_at:
+            deferred_at = last if event == "deferred" else known.deferred_at
+            tries[Key(task_id, index)] = LastTry(known.started_at, deferred_at, event)
+    logged = {Key(task_id, index) for task_id, index, *_ in rows}
+    silent = set(keys) - logged if logged.intersection(witness) else set()
+    return tries, {k for k in silent if (task := case.task(k.task_id)) and not task.starts_deferred}
+
+
+def _skipped_by_hand(source: Source, case: Case) -> set[Key]:
+    skipped = {key: row for key, row in case.rows.items() if row.state == "skipped"}
+    if not (skipped and _has_log_index(source)):
+        return set()
+    sql = MARKED_TASKS.format(index=source.schema.using("idx_log_task_instance"))
+    tasks = sorted({key.task_id for key in skipped})[:MOST_KEYS]
+    marks = {task_id: as_utc(at) for task_id, at in source.rows(sql, **_name(case), tasks=tasks)}
+    return {
+        key
+        for key, row in skipped.items()
+        if (marked := marks.get(key.task_id))
+        and any(at and abs(at - marked) < SAME_MOMENT for at in (row.end_date, row.updated_at))
+    }
+
+
+def _with_stored_state(source: Source, case: Case) -> set[Key] | None:
+    if not source.schema.has("task_state_store"):
+        return None if case.release.first >= (3, 3, 0) else set()
+    sql = STORED_STATE.format(index_column=source.schema.index_column)
+    return {Key(*row) for row in source.rows(sql, id=case.run.ref.id, most=MOST_WITH_STATE)}
+
+
+def _without_xcoms(source: Source, case: Case) -> set[Key]:
+    schema = source.schema
+    if not (schema.has("xcom_v1") and schema.has("xcom_v2")):
+        return set()
+    tasks = sorted(
+        key.task_id
+        for key, row in case.rows.items()
+        if row.state == "success" and key.map_index == UNMAPPED and not key.iteration
+    )[:MOST_KEYS]
+    sql = WITH_XCOMS.format(by_key=schema.using_key_index, join=source.join_in_order)
+    rows = source.rows(sql, **_name(case), id=case.run.ref.id, tasks=tasks) if tasks else ()
+    return set(map(Key, set(tasks) - {task_id for (task_id,) in rows}))
+
+
+def _triggered_runs(
+    source: Source, case: Case, last_tries: Mapping[Key, LastTry]
+) -> Iterator[tuple[str, TriggeredRun]]:
+    tasks = case.tasks
+    triggering = [(name, task.triggers) for name, task in tasks.items() if task.triggers]
+    for task_id, triggers in triggering[:MOST_CANDIDATES]:
+        row, last_try = case.rows.get(Key(task_id)), last_tries.get(Key(task_id))
+        parts = _run_id_parts(triggers, case)
+        if len(parts) == 1:
+            found = source.rows(RUN_NAMED, dag_id=triggers.dag_id, run_id=parts[0])
+        elif row and (row.state == NO_STATE or not row.started):
+            continue
+        else:
+            began = last_try.started_at if last_try else row.start_date if row else None
+            ended = last_try.deferred_at if last_try else row.end_date if row else None
+            found = source.rows(
+                RUNS_QUEUED,
+                dag_id=triggers.dag_id,
+                since=(began or case.born_after) - SAME_MOMENT,
+                until=(ended or case.run.ended_at or case.now) + SAME_MOMENT,
+                most=MOST_CANDIDATES,
+            )
+        pattern = ".*".join(map(re.escape, parts))
+        matching = [each for each in found if re.fullmatch(pattern, each[0])]
+        if len(matching) == 1:
+            yield task_id, TriggeredRun(triggers.dag_id, *matching[0])
+
+
+def _run_id_parts(triggers: Triggers, case: Case) -> list[str]:
+    """The text around each expression of the template that we cannot work out."""
+    run, date = case.run.ref, case.run.logical_date
+    values = {"run_id": run.run_id, "dag_run.run_id": run.run_id, "dag.dag_id": run.dag_id}
+    values |= {"ds": f"{date:%Y-%m-%d}", "ds_nodash": f"{date:%Y%m%d}"} if date else {}
+    if not triggers.run_id or "{%" in triggers.run_id:
+        return ["", ""]
+    return EXPRESSION.sub(lambda match: values.get(match[1], "\0"), triggers.run_id).split("\0")
+
+
+def _backfill(source: Source, case: Case) -> Backfill | None:
+    if case.run.run_type != "backfill" or not source.schema.has("backfill"):
+        return None
+    rows = source.rows(BACKFILL, id=case.run.ref.id)
+    found = (Backfill(each, bool(paused), bool(ended), most) for each, paused, ended, most in rows)
+    return next(found, None)
+
+
+def _rivals(source: Source, case: Case, backfill: Backfill | None) -> list[Rival]:
+    schema, run, date = source.schema, case.run.ref, case.run.logical_date
+    tasks = case.tasks
+    ordered = [name for name, task in tasks.items() if task.depends_on_past]
+    column = schema.logical_date
+    if not (ordered and date) or source.rows(
+        LATER_SUCCESS.format(date=column), dag_id=run.dag_id, date=date
+    ):
+        return []
+    sql = ACTIVE_RUNS.format(
+        date=column,
+        backfill=schema.column_or_null("dag_run", "backfill_id", "dr"),
+        by_run=schema.using_run_index,
+        is_live=schema.live(),
+    )
+    rows = source.rows(
+        sql, dag_id=run.dag_id, id=run.id, in_flight=list(IN_FLIGHT), most=MOST_RIVALS
+    )
+    rows = [row for row in rows if row[4] == (backfill.id if backfill else None)]
+    waiting: dict[str, set[str]] = {}
+    if later := [row[1] for row in rows if row[3] and as_utc(row[3]) > date]:
+        sql = WAITING_FOR_THE_PAST.format(by_key=schema.using_key_index, is_live=schema.live())
+        for run_id, task_id in source.rows(
+            sql, dag_id=run.dag_id, tasks=ordered[:MOST_KEYS], run_ids=later
+        ):
+            waiting.setdefault(run_id, set()).add(task_id)
+    return [
+        Rival(
+            RunRef(each, run.dag_id, run_id),
+            state == "running",
+            bool(is_at_work),
+            frozenset(waiting.get(run_id, ())),
+        )
+        for each, run_id, state, _, _, is_at_work in rows
+    ]
+
+
+def _name(case: Case) -> dict[str, str]:
+    return {"dag_id": case.run.ref.dag_id, "run_id": case.run.ref.run_id}
+
+
+def _has_log_index(source: Source) -> bool:
+    """From Airflow 2.10, which also added this column."""
+    return source.schema.has("log", "try_number")
