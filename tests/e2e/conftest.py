@@ -11,6 +11,17 @@ from tests.support.servers import start_server
 RELEASE = "3.3.1"
 
 
+def pytest_collection_modifyitems(items):
+    """One parametrized fixture keeps a release's tests together, though not all apply to it."""
+    items[:] = [
+        item
+        for item in items
+        if all(
+            mark.kwargs["where"](**item.callspec.params) for mark in item.iter_markers("applies")
+        )
+    ]
+
+
 @pytest.fixture(scope="module")
 def airflow(request, tmp_path_factory):
     with start_server("mysql-8.0") as server:

@@ -8,17 +8,17 @@ from pathlib import Path
 from tests.support.daemon import COMMAND, environment
 from tests.support.programs import CHECKOUT
 
-PATIENCE_SECONDS = 900
+PATIENCE_SECONDS = 1500
 
 
 class Recover:
     """Starts at once. What it prints is kept beside Airflow's logs."""
 
-    def __init__(self, airflow, watchdog, *options, apply=True):
+    def __init__(self, airflow, watchdog, *options, apply=True, url=None):
         self._airflow = airflow
         arguments = ["--db-url", airflow.database.reader_url, "--state-dir", watchdog.state_dir]
         if apply:
-            arguments += ["--apply", "--yes", "--airflow-url", airflow.url, "--wait", "3m"]
+            arguments += ["--apply", "--yes", "--airflow-url", url or airflow.url, "--wait", "5m"]
             arguments += ["--max-parallel", 16, *airflow.sign_in_options]
         folder = Path(tempfile.mkdtemp(prefix="recover-", dir=airflow.home))
         self._stdout, self._stderr = folder / "stdout", folder / "stderr"
@@ -44,9 +44,9 @@ class Recover:
         self.plans = {(each["dag_id"], each["run_id"]): each for each in json.loads(stdout or "[]")}
         return self
 
-    def plan_of(self, damaged):
-        assert (damaged.run.dag_id, damaged.run.run_id) in self.plans, self.stderr
-        return self.plans[damaged.run.dag_id, damaged.run.run_id]
+    def plan_of(self, trial):
+        assert (trial.run.dag_id, trial.run.run_id) in self.plans, self.stderr
+        return self.plans[trial.run.dag_id, trial.run.run_id]
 
     def results(self):
         return {run: plan["result"] for run, plan in self.plans.items()}

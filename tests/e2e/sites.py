@@ -3,7 +3,7 @@
 import contextlib
 from typing import NamedTuple
 
-from tests.e2e.stack import PASSWORD, USER, Stack
+from tests.e2e.stack import FAB, PASSWORD, USER, Stack
 from tests.support.servers import start_server
 
 # A release ignores those that it does not know.
@@ -23,12 +23,14 @@ class Site(NamedTuple):
     secret: str
     """A `password` is sent as Basic to Airflow 2, and exchanged for a `token` by Airflow 3."""
     base_path: str = ""
+    auth_manager: str | None = None
 
     @contextlib.contextmanager
     def start(self, home, dag_files, **settings):
         with start_server(self.flavor) as server:
             database = server.create_database(release=None)
             options = {"base_path": self.base_path, **BRISK, **settings}
+            options["core__auth_manager"] = self.auth_manager
             with Stack(self.release, home, database, dag_files, **options) as airflow:
                 airflow.sign_in_options = self._sign_in_options(airflow)
                 yield airflow
@@ -49,6 +51,8 @@ SITES = {
         Site("3.0.6", "mysql-8.0", "password"),
         Site("3.1.7", "postgresql", "token", "/team/airflow"),
         Site("3.3.1", "mysql-8.0", "password", "/team/airflow"),
+        Site("3.3.2", "mysql-8.0", "password", auth_manager=FAB),
         Site("3.4.0", "mysql-8.0", "token"),
+        Site("3.4.1", "mysql-8.0", "token", "/team/airflow"),
     )
 }

@@ -17,10 +17,11 @@ from tests.support.processes import Process, request, wait_for
 from tests.support.servers import HOST, free_port
 
 DAGS = Path(__file__).with_name("dags")
-MODULES_FOR_DAGS = ("steps.py", "shapes.py", "editions.py", "gates.py")
+MODULES_FOR_DAGS = ("steps.py", "effects.py", "shapes.py", "editions.py", "gates.py")
 PATIENCE_SECONDS = 300
 USER = "operator"
 PASSWORD = "CANARY-api-password"
+FAB = "airflow.providers.fab.auth_manager.fab_auth_manager.FabAuthManager"
 BASIC_AUTH = "airflow.api.auth.backend.basic_auth,airflow.api.auth.backend.session"
 
 ROWS = """
@@ -32,7 +33,11 @@ SUCCEED = """
 UPDATE dag_run SET state = 'success', end_date = NOW() WHERE dag_id = :dag AND run_id = :run
 """
 PARSED_FILES = "SELECT DISTINCT dag.fileloc FROM dag JOIN serialized_dag USING (dag_id)"
-WITH_ONE_VERSION = "SELECT dag_id FROM dag_version GROUP BY dag_id HAVING COUNT(*) = 1"
+# A version that no task has used is changed in place.
+WITH_ONE_VERSION = """
+SELECT dag_id FROM dag_version WHERE dag_id IN (SELECT dag_id FROM task_instance)
+GROUP BY dag_id HAVING COUNT(*) = 1
+"""
 TRIGGERS = sa.table("trigger", sa.column("id"))
 
 
@@ -54,6 +59,7 @@ class Stack:
         self._dag_files = dag_files
         self._stopping = threading.Event()
         self._changing = threading.Lock()
+        self.turning_knobs = threading.Lock()
         self._left_stopped = set()
         settings = {
             "core__dags_are_paused_at_creation": False,
@@ -63,6 +69,7 @@ class Stack:
             **(self._settings_of_2() if self.is_airflow_2 else self._settings_of_3()),
             **settings,
         }
+        self.has_roles = self.is_airflow_2 or settings.get("core__auth_manager") == FAB
         chosen = {name: value for name, value in settings.items() if value is not None}
         self._airflow = airflow_release.configure(release, home, database, **chosen)
         self.env = self._airflow.env
@@ -91,11 +98,14 @@ class Stack:
     def __enter__(self):
         for folder in ("dags", "knobs"):
             (self.home / folder).mkdir()
-        (self.home / "journal").touch()
+        for name in ("journal", "effects"):
+            (self.home / name).touch()
         for name in (*MODULES_FOR_DAGS, *self._dag_files):
             shutil.copy(DAGS / name, self.home / "dags")
         (self.home / "dags" / ".airflowignore").write_text("\n".join(MODULES_FOR_DAGS))
         self.cli("db", "migrate")
+        if self.has_roles and not self.is_airflow_2:
+            self.cli("fab-db", "migrate")
         self._add_user()
         with contextlib.ExitStack() as stack:
             self._components = {
@@ -116,11 +126,14 @@ class Stack:
         self._cleanup.close()
 
     def _add_user(self):
-        if self.is_airflow_2:
-            names = ("--firstname=On", "--lastname=Call", "--email=operator@example.com")
-            self.cli("users", "create", "--role=Admin", "-u", USER, "-p", PASSWORD, *names)
+        if self.has_roles:
+            self.add_user(USER, "Admin")
         else:
             (self.home / "passwords.json").write_text(json.dumps({USER: PASSWORD}))
+
+    def add_user(self, name, role):
+        names = ("--firstname=On", "--lastname=Call", f"--email={name}@example.com")
+        self.cli("users", "create", f"--role={role}", "-u", name, "-p", PASSWORD, *names)
 
     def _sign_in(self):
         """What follows the scheme in an `Authorization` header."""
@@ -283,8 +296,9 @@ class Run:
 
     def _list_as(self, knob, keys):
         run = [self.dag_id, self.run_id]
-        others = [key for key in self._stack.knob(knob) or [] if key[:2] != run]
-        self._stack.set_knob(knob, others + [[*run, *key] for key in keys])
+        with self._stack.turning_knobs:
+            others = [key for key in self._stack.knob(knob) or [] if key[:2] != run]
+            self._stack.set_knob(knob, others + [[*run, *key] for key in keys])
 
     def let_go(self):
         self.hold([])
@@ -298,4 +312,12 @@ class Run:
         self._stack.api("PATCH", self.path, state=state)
 
     def mark_task(self, task_id, state):
-        self._stack.api("PATCH", f"{self.path}/taskInstances/{task_id}", new_state=state)
+        body = {"new_state": state} | ({"dry_run": False} if self._stack.is_airflow_2 else {})
+        self._stack.api("PATCH", f"{self.path}/taskInstances/{task_id}", **body)
+
+    def note(self):
+        return self._stack.api("GET", self.path)["note"] or ""
+
+    def write_note(self, text):
+        route = "/setNote" if self._stack.is_airflow_2 else ""
+        self._stack.api("PATCH", self.path + route, note=text)

@@ -20,7 +20,6 @@ from ti_watchdog.vanished.audit.report import LossAudit
 
 pytestmark = pytest.mark.timeout(1800)
 
-# 3.4.1 does not start: it needs Task SDK 1.4.1, which is not published.
 OLD, NEWEST = "2.11.2", "3.4.0"
 EVERYTHING = ("--since", "all", "--all-unjudged", "--format", "json")
 CHANGE_EVERY_DAG = "UPDATE serialized_dag SET dag_hash = 'edited', last_updated = NOW()"

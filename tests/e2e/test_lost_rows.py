@@ -47,7 +47,7 @@ def test_exactly_the_rows_that_airflow_lost_are_reported_and_come_back(airflow, 
     for run in runs:
         while lost := sorted(EVERY_ROW - run.rows().keys()):
             key = ("race", run.run_id, *lost[0])
-            watchdog.follow_recovery(watchdog.loss(key))
+            watchdog.follow_recovery(watchdog.current(watchdog.loss(key)))
             run.ended()
             watchdog.loss(key, status="resolved")
             watchdog.catch_up()

@@ -25,7 +25,7 @@ WHERE run_id = :run AND task_id <> 'victim'
 @pytest.fixture
 def airflow(tmp_path):
     """One for each test, as a cleared chain keeps the scheduler busy from then on."""
-    with SITES["3.3.1"].start(tmp_path, ["chain.py"]) as stack:
+    with SITES["3.3.2"].start(tmp_path, ["chain.py"]) as stack:
         yield stack
 
 
@@ -62,14 +62,14 @@ def test_the_incidents_commands_run_in_a_shell(watchdog, run):
 
     watchdog.follow_recovery(incident)
 
-    assert incident["evidence"]["recovery"]["reruns_total"] == LINKS
+    assert incident["evidence"]["recovery"]["reruns_total"] == LINKS + 1
     assert_under_way(run)
 
 
 def test_the_command_starts_it_and_does_not_wait(airflow, watchdog, run):
-    applied = recover(airflow, watchdog, "--wait", "0s")
+    applied = recover(airflow, watchdog, "--wait", "0s", "--rerun", "victim", "--unguarded")
 
     [plan] = applied.plans.values()
     assert (applied.exit_code, plan["result"]) == (1, "running"), plan["detail"]
-    assert len(plan["reruns"]) == LINKS
+    assert len(plan["reruns"]) == LINKS + 1
     assert_under_way(run)

@@ -47,12 +47,17 @@ class Watcher(Daemon):
     def audit(self):
         return audit(self._airflow.database)
 
-    def follow_recovery(self, incident):
+    def current(self, incident):
+        """As its page shows it now. A new plan alone is not logged."""
+        options = ("--state-dir", self.state_dir, "--format", "json")
+        return json.loads(cli("incidents", "show", incident["id"], *options).stdout)[0]
+
+    def follow_recovery(self, incident, choice="rerun"):
         """Paste each of the incident's commands into a shell, as its reader would."""
         if incident.get("shortened"):  # Its line of the log only says where the steps are.
-            options = ("--state-dir", self.state_dir, "--format", "json")
-            [incident] = json.loads(cli("incidents", "show", incident["id"], *options).stdout)
+            incident = self.current(incident)
         env = os.environ | {"AIRFLOW_URL": self._airflow.url, "AIRFLOW_TOKEN": self._airflow.token}
+        env |= {"CHOICE": choice}
         for step in incident["evidence"]["recovery"]["steps"]:
             if step["command"]:
                 run("sh", "-c", step["command"], env=env)

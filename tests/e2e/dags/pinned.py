@@ -1,9 +1,9 @@
 """DAGs whose cleared tasks run on the latest code, unless the request says otherwise."""
 
+import json
 from pathlib import Path
 
-import shapes
-from airflow.sdk import DAG
+from shapes import build
 from steps import HOME
 
 EDITION = Path(__file__).parent.name
@@ -14,11 +14,12 @@ def record_the_edition(context):
         editions.write(f"{EDITION}\n")
 
 
-for add_tasks in (shapes.mapped, shapes.inner, shapes.only_task):
-    with DAG(
-        add_tasks.__name__,
+# Airflow looks only into a file that names a DAG.
+for dag_id, shape in json.loads((HOME / "trials.json").read_text()).items():
+    globals()[dag_id] = build(
+        dag_id,
+        shape,
         description=EDITION,
         rerun_with_latest_version=True,
         default_args={"on_execute_callback": record_the_edition},
-    ):
-        add_tasks()
+    )

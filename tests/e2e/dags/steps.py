@@ -5,6 +5,8 @@ import os
 from datetime import timedelta
 from pathlib import Path
 
+from airflow import __version__
+
 # The DAG files that Airflow 2 loads too take these names from here.
 try:
     from airflow.providers.standard.triggers.temporal import TimeDeltaTrigger
@@ -13,6 +15,9 @@ except ImportError:
     from airflow.decorators import task_group
     from airflow.models import DAG, BaseOperator
     from airflow.triggers.temporal import TimeDeltaTrigger
+
+if __version__.startswith("3.0."):  # There a branch skips only operators of this class.
+    from airflow.models.baseoperator import BaseOperator
 
 __all__ = ["DAG", "task_group"]
 
@@ -43,11 +48,7 @@ class Step(BaseOperator):
             journal.write(json.dumps(key) + "\n")
         if key in knob("failing", []):
             raise RuntimeError("listed as failing")
-        self.work(ti)
         return self.item
-
-    def work(self, ti):
-        pass
 
     def wake(self, context, event, password):
         pass
@@ -65,24 +66,3 @@ class Redefer(Step):
             trigger = TimeDeltaTrigger(timedelta(seconds=6))
             self.defer(trigger=trigger, method_name="again", kwargs={"left": left - 1, **SECRET})
         return super().execute(context)
-
-
-def resource_of(ti):
-    return HOME / f"resource-{ti.dag_id}-{ti.run_id}"
-
-
-class SetUp(Step):
-    def work(self, ti):
-        resource_of(ti).touch()
-
-
-class Job(Step):
-    """Fails unless its run's resource is up."""
-
-    def work(self, ti):
-        resource_of(ti).stat()
-
-
-class TearDown(Step):
-    def work(self, ti):
-        resource_of(ti).unlink()
