@@ -10,7 +10,9 @@ from tests.support.cleanups import CleanUps
 from tests.support.daemon import ForkedDaemon, doctor
 from tests.support.marks import MARIADB
 from tests.support.servers import start_server
+from tests.support.watch import Watch
 from ti_watchdog.metadb import cleanups
+from ti_watchdog.recovery.readiness import exposure_of
 
 on_3_3_1 = only("3.3.1")
 
@@ -54,6 +56,18 @@ def test_the_guard_arrives_and_a_redeploy_drops_it(database, guarded, unguarded,
     found, findings = levels(created)
     assert found == ["warning", "warning", "warning", "ok"]
     assert "Gone from the scheduler" in findings["guard"]["detail"]
+
+
+@on_3_3_1
+def test_recover_says_to_wait_while_only_the_triggerer_has_shown_its_guard(
+    database, guarded, tmp_path
+):
+    created = database()
+    with contextlib.closing(Watch(created.reader_url, tmp_path)) as watch:
+        guarded.connect(created).clean("triggerer")
+        assert "try again in three minutes" in exposure_of(watch.database, watch.settings.airflow)
+        guarded.clean("scheduler")
+        assert exposure_of(watch.database, watch.settings.airflow) is None
 
 
 @on_3_3_1

@@ -22,8 +22,11 @@ def exposure_of(database: MetadataDatabase, settings: AirflowSettings) -> str | 
     exposed, detail = exposures(site)["trigger_cascade"]
     if exposed is not Exposed.YES:
         return None
-    obstacle = site.sightings.obstacle
-    unseen = f" A guard would go unseen, because {obstacle}." if obstacle else ""
+    unseen = ""
+    if obstacle := site.sightings.obstacle:
+        unseen = f" A guard would go unseen, because {obstacle}."
+    elif site.unseen:
+        unseen = " If Airflow has only just started with the guard, try again in three minutes."
     return (
         f"Airflow is exposed, so a task that defers can be lost again: {detail}.{unseen} "
         "Install the guard and check with `ti-watchdog doctor`, or give --unguarded."
