@@ -130,21 +130,21 @@ def decided(damaged, run, dice):
 def carry_out(damaged, run, dice):
     """As `recover` does, with the scheduler at work between any two steps, and with kills.
 
-    None if it stops halfway, and says why.
+    Also returns whether it has stopped halfway, with a reason.
     """
     seen_at = run.now
     for _ in range(30):
         look = damaged.look_at(run.case())
         if look.plan.refused or look.plan.needs_choice:
-            return None
+            return damaged, True
         if has_failed_since(look, seen_at):
             run.settle()
-            return None if look.damage.is_under_way else damaged
+            return damaged, look.damage.is_under_way
         if not look.plan.steps:
             run.settle()
             if damaged.look_at(run.case()).plan.steps:
                 continue
-            return damaged
+            return damaged, False
         under_way = damaged.under_way or UnderWay({}, {})
         marks = {mark.key: mark.state for mark in look.plan.owed_marks}
         under_way = under_way._replace(marks={**under_way.marks, **marks})
@@ -159,7 +159,7 @@ def carry_out(damaged, run, dice):
                 break
             while isinstance(step, steps.AwaitRows) and not run.rows.keys() >= set(step.keys):
                 if not run.tick():
-                    return None
+                    return damaged, True
             # Airflow 2 takes two requests to clear an index, and they follow at once.
             if getattr(step, "why", None) is not steps.Why.TO_CLEAR_AN_INDEX:
                 run.settle()
@@ -168,6 +168,15 @@ def carry_out(damaged, run, dice):
         else:
             damaged = replace(damaged, under_way=None, is_marked_successful=False)
     raise AssertionError("the plans never end")
+
+
+def let_go(damaged, run):
+    """As `recover` does when it stops with the DAG paused. Nothing may run unasked after that."""
+    if run.is_paused:
+        for key, state in damaged.look_at(run.case()).damage.owed.items():
+            run.take(steps.MarkRow(key, state, steps.Why.TO_PUT_IT_BACK))
+        run.take(steps.Unpause())
+    run.settle()
 
 
 def trial(release, seed):
@@ -183,7 +192,9 @@ def trial(release, seed):
         return plan.refused and "refused"
     before, decisions = list(run.starts), damaged.decisions
 
-    damaged = carry_out(damaged, run, dice)
+    damaged, has_stopped = carry_out(damaged, run, dice)
+    if has_stopped:
+        let_go(damaged, run)
 
     since = Counter(run.starts[len(before) :])
     following = descendants(run.tasks, {key.task_id for key in lost})
@@ -195,7 +206,7 @@ def trial(release, seed):
         if key in lost or key.task_id not in following:
             assert answers.get(key.task_id) is Decision.RERUN, f"nobody chose to repeat {key}"
     assert run.harm == []
-    if damaged is None:
+    if has_stopped:
         return "stopped"
     assert (outcomes(run), run.is_paused) == (outcomes(twin), False)
     is_excused = any(answers.get(name) is Decision.DONE for name in following)

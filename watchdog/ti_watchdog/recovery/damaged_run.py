@@ -101,6 +101,7 @@ class DamagedRun:
             announced=announced,
             is_under_way=self.under_way is not None,
             owed=owed,
+            put_back=put_back,
             has_paused=has_paused,
         )
         return Look(aftermath, back, only_marked, damage)

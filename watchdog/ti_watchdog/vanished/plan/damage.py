@@ -29,13 +29,10 @@ class Damage:
     """Some steps of an earlier plan have been taken, and perhaps not all."""
     owed: Mapping[Key, str] = field(default_factory=dict)
     """Waiting rows that such a plan has yet to mark, and the state that each is to get."""
+    put_back: Mapping[Key, str] = field(default_factory=dict)
+    """Those of them that were not lost."""
     has_paused: bool = False
     """That plan has paused the DAG."""
-
-    @property
-    def put_back(self) -> dict[Key, str]:
-        """The owed marks of rows that were not lost."""
-        return {key: state for key, state in self.owed.items() if key not in self.back}
 
 
 def as_meant(case: Case, put_back: Mapping[Key, str]) -> Case:

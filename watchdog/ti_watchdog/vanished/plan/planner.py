@@ -285,7 +285,7 @@ class _Planner:
 
     def _marks(self) -> list[MarkRow]:
         """Parents first, because a mark clears the failed rows below it."""
-        marks, kept = self._chosen.marks, self._chosen.put_back | self._damage.put_back
+        marks, kept = self._chosen.marks, {*self._chosen.put_back, *self._damage.put_back}
         return [
             MarkRow(key, marks[key], Why.TO_PUT_IT_BACK if key in kept else Why.IT_IS_DONE)
             for key in self._graph.parents_first(marks)
