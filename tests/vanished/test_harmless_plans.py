@@ -468,3 +468,64 @@ def test_there_are_no_curl_lines_that_would_repeat_an_unrelated_task(stage):
     steps = watch.only().evidence["recovery"]["steps"]
     assert [step["command"] for step in steps] == [None] * 3
     assert "pause the DAG yourself" in steps[0]["text"]
+
+
+def incidents_steps(watch):
+    watch.poll("audit", "vanished", "vanished")
+    return " ".join(step["text"] for step in watch.only().evidence["recovery"]["steps"])
+
+
+def test_an_incidents_plan_follows_the_later_runs_though_its_own_run_is_at_rest(stage):
+    airflow, watch = stage()
+    ledger(airflow)
+    assert "second" not in incidents_steps(watch)
+
+    second = airflow.start_run("dag", "second")
+    second.set("read", "running")
+    assert "Let that run come to its wait" in incidents_steps(watch)
+    second.succeed("read")
+    assert "Put the run second back in the queue" in incidents_steps(watch)
+    second.finish("failed")
+    assert "second" not in incidents_steps(watch)
+
+
+def test_an_incidents_plan_follows_the_run_that_the_lost_task_triggered(stage):
+    airflow, watch = stage()
+    lose_the_middle(airflow, victim=TRIGGERS).finish("failed")
+    child = airflow.start_run("chain", "child_of_run")
+    assert "which is still running" in incidents_steps(watch)
+
+    lose_and_finish(child)
+    assert "Mark victim successful" in incidents_steps(watch)
+
+
+def test_an_incidents_plan_follows_its_backfill(stage):
+    airflow, watch = stage()
+    backfill = airflow.together(
+        lambda: airflow.tables.insert("backfill", dag_id="dag", is_paused=True, completed_at=None)
+    )
+    of_backfill = {"run_type": "backfill", "backfill_id": backfill}
+    lose_and_finish(start(airflow, "first leaf", columns=of_backfill), "leaf")
+    assert "Unpause that backfill" in incidents_steps(watch)
+
+    airflow.sql("UPDATE backfill SET is_paused = :no", no=False)
+    assert "Unpause that backfill" not in incidents_steps(watch)
+
+
+@pytest.mark.parametrize(("indexes", "has_commands"), [(10, True), (11, False)])
+def test_a_plan_with_many_marks_is_left_to_the_command_even_with_no_choice(
+    stage, indexes, has_commands
+):
+    """Airflow adds a setup to the clear, and each of its indexes must be marked back."""
+    airflow, watch = stage()
+    fields = {"up": SETUP, "wait": {"_is_sensor": True, "_task_type": "DateTimeSensor"}}
+    airflow.publish("dag", shaped(airflow, "up wait last", mapped=["up"], **fields))
+    run = airflow.start_run("dag", "run")
+    run.expand("up", indexes)
+    lose_and_finish(run, "wait")
+    said = incidents_steps(watch)
+
+    recovery = watch.only().evidence["recovery"]
+    assert "needs_choice" not in recovery
+    assert any(step["command"] for step in recovery["steps"]) == has_commands
+    assert ("a request for each row" in said) != has_commands

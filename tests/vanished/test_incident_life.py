@@ -5,12 +5,14 @@ import subprocess
 import time
 from datetime import timedelta
 from functools import partial
+from itertools import product
 from urllib.parse import quote
 
 import pytest
 
-from tests.support.airflow_db import with_task, without_task
+from tests.support.airflow_db import shaped, with_task, without_task
 from tests.support.daemon import invoke
+from tests.support.plans import lose_and_finish
 
 
 def lose_the_middle(stage, dag_id, **settings):
@@ -241,14 +243,23 @@ def test_a_quiet_incident_is_not_written_again(stage):
     assert watch.only() == before
 
 
-@pytest.mark.parametrize("choice", ["rerun", "done"])
-@pytest.mark.parametrize("release", ["2.11.2", "3.1.7", "3.3.1", "3.4.1"])
+@pytest.mark.parametrize(
+    ("release", "choice"),
+    [*product(["2.11.2", "3.1.7", "3.3.1", "3.4.1"], ["rerun", "done"]), ("3.0.6", "rerun")],
+)
 def test_recovery_commands_pass_any_name_as_text(stage, release, choice, tmp_path):
     airflow, watch = stage(release=release)
     name = 'it\'s $(touch hacked) `touch hacked`; "a/b"\n%s :x \x1e\x1f \\'
-    run = airflow.start_run("limited", name)
-    run.succeed("extract")
-    run.cascade("wait")
+    if release == "3.0.6":  # It can restore only an index.
+        airflow.publish("dag", shaped(airflow, "job last", mapped=["job"]))
+        run = airflow.start_run("dag", name)
+        run.expand("job", 3)
+        watch.poll()
+        lose_and_finish(run, ("job", 1))
+    else:
+        run = airflow.start_run("limited", name)
+        run.succeed("extract")
+        run.cascade("wait")
     watch.poll()
     commands = [step["command"] for step in watch.only().evidence["recovery"]["steps"]]
     stand_ins = ["curl() { printf '%s\\0' \"$@\"; }", "sleep() { :; }", f"CHOICE={choice}"]

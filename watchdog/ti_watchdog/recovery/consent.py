@@ -77,7 +77,7 @@ def was_overtaken(step: Write, planned: Look, now: Look, sent: Sequence[Write]) 
         case Unpause():
             return bool(now.damage.owed)
         case StepAside(run):
-            rivals = after.surroundings.rivals
+            rivals = after.surroundings.rivals or ()
             return not any(r.ref == run and r.is_running and not r.is_at_work for r in rivals)
         case MarkRow() if step.is_owed:
             return False

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from ti_watchdog.vanished.model import Key, RunRef
+from ti_watchdog.vanished.model import ACTIVE_RUN, Key, RunRef
 
 
 class LastTry(NamedTuple):
@@ -55,5 +55,14 @@ class Surroundings:
     triggered: Mapping[str, TriggeredRun] = field(default_factory=dict)
     """By the task that started it."""
     backfill: Backfill | None = None
-    rivals: Sequence[Rival] = ()
-    """Read only if a task depends on its past, and no later run has succeeded."""
+    rivals: Sequence[Rival] | None = None
+    """None unless a task depends on its past, and no later run has succeeded."""
+
+    @property
+    def depend_on_other_runs(self) -> bool:
+        """Then the plan can change while the run and its DAG do not."""
+        return (
+            self.rivals is not None
+            or bool(self.backfill and not self.backfill.is_completed)
+            or any(run.state in ACTIVE_RUN for run in self.triggered.values())
+        )

@@ -81,6 +81,9 @@ def shell_steps(plan: Plan, plan_if: Callable[[Decision], Plan]) -> list[Recover
     by_hand = f"{BY_HAND_2} {NEEDS_BASIC_AUTH}" if plan.is_airflow_2 else BY_HAND_3
     steps = [_said(f"{BY_COMMAND} {by_hand}")]
     if not plan.needs_choice:
+        if obstacle := _why_no_commands(plan):
+            said = BY_COMMAND, *_cautions(plan), f"There are no commands to paste. {obstacle}"
+            return list(map(_said, said))
         return [*steps, *map(_said, _cautions(plan)), *_commands_of(plan)]
     steps += [_said(f"{names}: {reason}") for names, reason in grouped(plan.needs_choice)]
     if any(each.must_be_named for each in plan.needs_choice):
@@ -92,11 +95,8 @@ def shell_steps(plan: Plan, plan_if: Callable[[Decision], Plan]) -> list[Recover
     steps += map(_said, shared)
     for decision, branch in branches.items():
         lead = f"With CHOICE={decision}"
-        if not branch.steps or branch.needs_choice:
-            steps.append(_said(f"{lead} there are no commands. {branch.refused or CHOOSE}"))
-            continue
-        if len(branch.owed_marks) > MOST_MARKS_TO_PASTE:
-            steps.append(_said(f"{lead} there are no commands. {TOO_MANY_MARKS}"))
+        if obstacle := _why_no_commands(branch):
+            steps.append(_said(f"{lead} there are no commands. {obstacle}"))
             continue
         steps += [_said(f"{lead}: {text}") for text in _cautions(branch) if text not in shared]
         for step in _commands_of(branch):
@@ -111,6 +111,12 @@ def grouped(choices: Iterable[Choice]) -> list[tuple[str, str]]:
     for choice in choices:
         groups.setdefault((choice.operator, choice.reason), []).append(choice.key)
     return [(f"{named(keys)} ({operator})", why) for (operator, why), keys in groups.items()]
+
+
+def _why_no_commands(plan: Plan) -> str | None:
+    if not plan.steps or plan.needs_choice:
+        return plan.refused or CHOOSE
+    return TOO_MANY_MARKS if len(plan.owed_marks) > MOST_MARKS_TO_PASTE else None
 
 
 def _said(text: str) -> RecoveryStep:

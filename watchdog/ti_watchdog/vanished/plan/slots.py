@@ -21,7 +21,7 @@ def make_room(case: Case, affected: Set[str], steps: Sequence[Step]) -> Iterator
     keeps_its_slot = case.run.state == "running" and not {AwaitEnd(), MarkRun("failed")} & {*steps}
     if keeps_its_slot or not (restarts(steps) or case.run.state == "queued"):
         return
-    backfill, rivals = case.surroundings.backfill, case.surroundings.rivals
+    backfill, rivals = case.surroundings.backfill, case.surroundings.rivals or ()
     if backfill and backfill.is_paused and steps:
         remedy = (
             f"That backfill has ended, so Airflow refuses to unpause it. {BY_HAND}"

@@ -224,7 +224,7 @@ def _backfill(source: Source, case: Case) -> Backfill | None:
     return next(found, None)
 
 
-def _rivals(source: Source, case: Case, backfill: Backfill | None) -> list[Rival]:
+def _rivals(source: Source, case: Case, backfill: Backfill | None) -> list[Rival] | None:
     schema, run, date = source.schema, case.run.ref, case.run.logical_date
     tasks = case.tasks
     ordered = [name for name, task in tasks.items() if task.depends_on_past]
@@ -232,7 +232,7 @@ def _rivals(source: Source, case: Case, backfill: Backfill | None) -> list[Rival
     if not (ordered and date) or source.rows(
         LATER_SUCCESS.format(date=column), dag_id=run.dag_id, date=date
     ):
-        return []
+        return None
     sql = ACTIVE_RUNS.format(
         date=column,
         backfill=schema.column_or_null("dag_run", "backfill_id", "dr"),

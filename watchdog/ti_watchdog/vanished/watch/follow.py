@@ -33,6 +33,7 @@ class Follower:
     ) -> None:
         """The `stamp` was taken before the run was read, so any later change shows in the next.
 
+        With no stamp, the run is read at each of its turns.
         `stalls_in` is a span, because it was measured on the database's clock.
         """
         latest = utc_now() + min(stalls_in or LONGEST_PAUSE, LONGEST_PAUSE)

@@ -66,6 +66,8 @@ class Verdicts:
             case, reported, changes, now, self.settings.stalled_after, self.trigger_classes
         )
         yield from transactions(self.store, report, run, self.watchlist.unfinished(run))
+        if case.surroundings.depend_on_other_runs:
+            stamp = None
         self.follower.looked(
             run.ref.id, stamp, self._valid_until(report, now), report.next_stall_in
         )
