@@ -59,6 +59,8 @@ class Instance:
     is_tainted: bool = False
     """It went on without something that it should have had."""
     has_xcom: bool = False
+    marked: datetime | None = None
+    """When Airflow's log last saw a request to mark it."""
 
     def as_row(self):
         dates = (self.started, self.ended, self.updated, None)
@@ -169,7 +171,12 @@ class Simulation:
             expectation=expect(run, indexes, versions, {}),
             dag=DagToday(16, self.is_paused),
             surroundings=Surroundings(
-                without_xcoms={key for key, row in self.rows.items() if not row.has_xcom}
+                skipped_by_hand={
+                    key
+                    for key, row in self.rows.items()
+                    if row.state == "skipped" and row.marked == row.updated
+                },
+                without_xcoms={key for key, row in self.rows.items() if not row.has_xcom},
             ),
         )
 
@@ -215,6 +222,7 @@ class Simulation:
         if self._version < (3, 0, 0):
             self._create_rows()
         self._set(key, state)
+        self.rows[key].marked = self.rows[key].updated
         below = descendants(self.tasks, [key.task_id])
         below = (below | self._around({key.task_id, *below})) - {key.task_id}
         failed = [each for each, row in self.rows.items() if row.state in FAILED]

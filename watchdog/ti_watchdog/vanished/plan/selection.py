@@ -216,7 +216,9 @@ class Selection:
             if not any(key in self.rows or graph.waits(key) for key in rows):
                 chosen.add(sibling := min(rows, key=cost))
                 self._ask(sibling, SIBLING, why_not_done=SIBLING)
-                below = self._dependants([sibling]) - self.done.keys()
+                along = self._clears.widened({sibling}, singled_out={sibling})
+                repeated = {sibling, *(key for key in along if graph.rows[key].state == "success")}
+                below = self._dependants(repeated) - self.done.keys()
                 self.following |= below - self.own
                 self._clear([sibling, *below])
         return chosen
