@@ -190,7 +190,9 @@ class History:
 
     def _run(self, run, state, days_old):
         name = self._name(run)
-        date = self.airflow.now() - timedelta(days=days_old, microseconds=run % 10**6)
+        # A DAG's dates must differ, which the clock's own microseconds could undo.
+        second = self.airflow.now().replace(microsecond=0)
+        date = second - timedelta(days=days_old, microseconds=run % 10**6)
         dates = ("logical_date", "execution_date", "run_after", "queued_at", "start_date")
         dates += ("created_at", "updated_at")
         version = self.airflow.versions[name["dag_id"]]
