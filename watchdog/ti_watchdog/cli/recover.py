@@ -41,8 +41,8 @@ from ti_watchdog.render import recovery as render
 from ti_watchdog.render.terminal import printable
 from ti_watchdog.store.file import FILE_NAME
 from ti_watchdog.store.store import Store
-from ti_watchdog.vanished.model import RunRef
-from ti_watchdog.vanished.plan.choices import Choice, Decision, Decisions, TaskName
+from ti_watchdog.vanished.model import RunRef, TaskName
+from ti_watchdog.vanished.plan.choices import Choice, Decision, Decisions, common_options
 from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.read.limits import require_all_read
 from ti_watchdog.words import counted
@@ -196,7 +196,7 @@ def _ready(
 
 def _ask(name: TaskName, asked: Sequence[tuple[Found, Choice]]) -> Decision | None:
     _say(["", *render.question(*name, asked)])
-    possible = [each for each in Decision if all(each in choice.options for _, choice in asked)]
+    possible = common_options([choice for _, choice in asked])
     text = ", ".join(f"{each} {render.MEANING[each]}" for each in possible)
     with _needing_an_answer():
         answer = click.prompt(

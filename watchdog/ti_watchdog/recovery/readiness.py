@@ -10,7 +10,8 @@ from ti_watchdog.metadb.site import read_site
 from ti_watchdog.recovery.api import AirflowApi
 from ti_watchdog.recovery.permissions import lacking
 from ti_watchdog.recovery.survey import Found, Survey
-from ti_watchdog.vanished.plan.choices import Choice, Decision, Decisions, TaskName
+from ti_watchdog.vanished.model import TaskName
+from ti_watchdog.vanished.plan.choices import Choice, Decision, Decisions
 from ti_watchdog.vanished.plan.steps import ForgetState
 
 Ask = Callable[[TaskName, Sequence[tuple[Found, Choice]]], Decision | None]

@@ -10,7 +10,7 @@ from ti_watchdog.recovery.survey import ACKNOWLEDGED, OLDER, SUSPECTED, UNJUDGED
 from ti_watchdog.render.terminal import aligned
 from ti_watchdog.timestamps import iso
 from ti_watchdog.vanished.model import RunRef
-from ti_watchdog.vanished.plan.choices import Choice, Decision, Decisions, matches
+from ti_watchdog.vanished.plan.choices import Choice, Decision, Decisions, common_options, matches
 from ti_watchdog.vanished.plan.curl import BY_ITSELF, NEEDS_BASIC_AUTH
 from ti_watchdog.vanished.plan.requests import request_of
 from ti_watchdog.vanished.plan.steps import Plan, Step, Write, named_with
@@ -190,7 +190,7 @@ def _about(found: Found, choice: Choice) -> str:
 
 def _flags(run: RunRef, choices: Sequence[Choice]) -> str:
     name = shlex.quote(f"{run.dag_id}/{choices[0].key.task_id}")
-    possible = [each for each in Decision if all(each in choice.options for choice in choices)]
+    possible = common_options(choices)
     give = ", or ".join(f"--{each} {name} {MEANING[each]}" for each in possible)
     cannot = "".join(
         f" Here --{each} is not possible." for each in Decision if each not in possible

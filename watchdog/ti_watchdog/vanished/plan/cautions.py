@@ -14,8 +14,7 @@ TRIED_ON = ("2.11.2", "3.0.6", "3.1.7", "3.3.2", "3.4.1")
 
 def cautions(case: Case, plan: Plan, chosen: Selection, has_paused: bool) -> Iterator[str]:
     if chosen.scopes:
-        tasks = {name for scope in chosen.scopes for name in (scope.setup, *scope.teardowns)}
-        tasks -= {key.task_id for key in chosen.marks}
+        tasks = chosen.setups_and_teardowns - {key.task_id for key in chosen.marks}
         yield f"Setup and teardown run again around the lost work: {named(tasks)}."
     if unasked := chosen.starting - set(plan.lost):
         yield f"Airflow creates all missing rows at once, so these run too: {named(unasked)}."

@@ -1,6 +1,6 @@
 """What only a person can decide: whether a task that has begun may start again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
@@ -8,10 +8,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ti_watchdog.errors import WatchdogError
-from ti_watchdog.vanished.model import Key
-
-TaskName = tuple[str, str]
-"""The DAG id and the task id."""
+from ti_watchdog.vanished.model import Key, TaskName
 
 
 class Decision(StrEnum):
@@ -56,6 +53,11 @@ class Decisions:
 
     def with_answers(self, answers: Mapping[TaskName, Decision]) -> "Decisions":
         return replace(self, answers={**self.answers, **answers})
+
+
+def common_options(choices: Collection[Choice]) -> list[Decision]:
+    """One answer holds for all the rows of a task."""
+    return [each for each in Decision if all(each in choice.options for choice in choices)]
 
 
 def matches(glob: str, dag_id: str, task_id: str) -> bool:

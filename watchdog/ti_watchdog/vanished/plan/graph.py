@@ -1,6 +1,6 @@
 """A run's rows along the edges of its DAG: which of them depend on which."""
 
-from collections.abc import Collection, Iterable, Iterator, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from functools import cached_property
 from graphlib import TopologicalSorter
 from heapq import heappop, heappush
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.model import FAILED, HAS_RUN, NO_STATE, UNMAPPED, Key
-from ti_watchdog.vanished.structure import ancestors, descendants
+from ti_watchdog.vanished.structure import Task, ancestors, descendants
 
 # The states of which one parent is enough to start a task with this trigger rule.
 SATISFIED_BY = {
@@ -36,6 +36,15 @@ class Scope(NamedTuple):
     setup: str
     teardowns: frozenset[str]
     users: frozenset[str]
+
+
+def scope_of(tasks: Mapping[str, Task], setup: str) -> Scope:
+    children = tasks[setup].downstream
+    teardowns = {name for name in children if name in tasks and tasks[name].is_teardown}
+    users = descendants(tasks, [setup]) - teardowns
+    if teardowns:
+        users &= ancestors(tasks, teardowns)
+    return Scope(setup, frozenset(teardowns), frozenset(users))
 
 
 class Skip(NamedTuple):
@@ -185,7 +194,7 @@ class RowGraph:
 
     @cached_property
     def scopes(self) -> list[Scope]:
-        return [self._scope(name) for name, task in self.tasks.items() if task.is_setup]
+        return [scope_of(self.tasks, name) for name, task in self.tasks.items() if task.is_setup]
 
     @cached_property
     def _by_task(self) -> dict[str, list[Key]]:
@@ -193,16 +202,6 @@ class RowGraph:
         for key in sorted(key for key, row in self.rows.items() if row.state != "removed"):
             by_task.setdefault(key.task_id, []).append(key)
         return by_task
-
-    def _scope(self, setup: str) -> Scope:
-        children = self.tasks[setup].downstream
-        teardowns = {
-            name for name in children if name in self.tasks and self.tasks[name].is_teardown
-        }
-        users = descendants(self.tasks, [setup]) - teardowns
-        if teardowns:
-            users &= ancestors(self.tasks, teardowns)
-        return Scope(setup, frozenset(teardowns), frozenset(users))
 
     def place(self, key: Key) -> Key:
         """Outside a mapped group it makes no difference to a child which index is meant."""

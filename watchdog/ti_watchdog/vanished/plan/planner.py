@@ -81,8 +81,8 @@ class _Planner:
     @property
     def lacks_a_setup_or_teardown(self) -> bool:
         """One that has to run again, though it has no row and would get none."""
-        needed = {name for each in self._chosen.scopes for name in (each.setup, *each.teardowns)}
-        return not all(map(self._graph.has_rows, needed - self._created))
+        needed = self._chosen.setups_and_teardowns - self._created
+        return not all(map(self._graph.has_rows, needed))
 
     @property
     def must_let_the_run_end(self) -> bool:
@@ -203,8 +203,7 @@ class _Planner:
     def _forget_stored_state(self) -> Iterator[Step]:
         """A lost row keeps its own, and so finds its job again."""
         chosen = self._chosen
-        in_scopes = {name for each in chosen.scopes for name in (each.setup, *each.teardowns)}
-        anew = (chosen.following | self._graph.of_tasks(in_scopes)) & chosen.rows
+        anew = (chosen.following | self._graph.of_tasks(chosen.setups_and_teardowns)) & chosen.rows
         stored = anew & (self._case.surroundings.with_stored_state or set())
         return map(ForgetState, self._clears.shortened(stored))
 

@@ -108,6 +108,11 @@ class Selection:
     def cleared(self) -> set[Key]:
         return self.rows | self.idle | self.put_back.keys()
 
+    @property
+    def setups_and_teardowns(self) -> set[str]:
+        """Those that run again."""
+        return {name for scope in self.scopes for name in (scope.setup, *scope.teardowns)}
+
     def may_move(self, key: Key) -> bool:
         """Between now and the moment that the steps are taken."""
         is_going_on = self._case.run.is_active and not self._damage.is_stranded

@@ -17,9 +17,9 @@ from ti_watchdog.vanished.model import (
     Row,
     first_start,
 )
-from ti_watchdog.vanished.plan.graph import SATISFIED_BY
+from ti_watchdog.vanished.plan.graph import SATISFIED_BY, scope_of
 from ti_watchdog.vanished.report.reach import Reach, TaskSet
-from ti_watchdog.vanished.structure import Task, ancestors, descendants
+from ti_watchdog.vanished.structure import Task
 from ti_watchdog.vanished.terms import Outcome
 
 # A task's start is by its worker's clock, and its asset events may be by another.
@@ -150,15 +150,12 @@ class Aftermath:
 
     def _waiting_for_a_setup(self, hole: str) -> set[str]:
         """A task waits for its setups, also where they are not its parents."""
-        tasks, children = self._tasks, self._children(hole)
+        tasks = self._tasks
         if not (hole in tasks and tasks[hole].is_setup):
             return set()
-        users = descendants(tasks, [hole]) - set(children)
-        if teardowns := [name for name in children if tasks[name].is_teardown]:
-            users &= ancestors(tasks, teardowns)
         return {
             name
-            for name in users
+            for name in scope_of(tasks, hole).users.difference(self._children(hole))
             if self._states_of(name) == {NO_STATE}
             and not (tasks[name].is_teardown or tasks[name].trigger_rule == "always")
         }
