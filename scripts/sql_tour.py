@@ -16,11 +16,11 @@ from ti_watchdog.doctor.diagnosis import diagnose
 from ti_watchdog.errors import EmptyDatabaseError, NotAirflowError
 from ti_watchdog.metadb.database import SESSIONS
 from ti_watchdog.metadb.source import LIMIT_SLACK_SECONDS
+from ti_watchdog.metadb.versions import latest_version
 from ti_watchdog.recovery.survey import Survey, Wanted
 from ti_watchdog.triggers import queries
 from ti_watchdog.vanished.read import rows
 from ti_watchdog.vanished.read.cases import CaseReader
-from ti_watchdog.vanished.read.versions import latest_version
 
 GRACE = dict.fromkeys(("stale_trigger_id", "overdue_timeout"), "0s")
 SETTINGS = {

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from ti_watchdog.metadb.batches import FIELD
+from ti_watchdog.metadb.dag_runs import FINISHED, Run, RunRef
 from ti_watchdog.metadb.schema import named_release
+from ti_watchdog.metadb.structure import DagToday, RunStructure, Version, ancestors, descendants
 from ti_watchdog.vanished.detect.case import Case, Surroundings
 from ti_watchdog.vanished.detect.expected import expect
-from ti_watchdog.vanished.model import FINISHED, Key, Row, Run, RunRef, indexes_of
+from ti_watchdog.vanished.model import Key, Row, indexes_of
 from ti_watchdog.vanished.plan import steps
-from ti_watchdog.vanished.structure import DagToday, RunStructure, Version, ancestors, descendants
 
 START = datetime(2026, 1, 5, tzinfo=UTC)
 RUN = RunRef(1, "dag", "run")

@@ -12,8 +12,8 @@ from tests.support.airflow_db import shaped
 from tests.support.daemon import COMMAND, environment, in_process
 from tests.support.marks import at_full_size
 from tests.support.processes import wait_for
+from ti_watchdog.metadb.dag_runs import RunRef
 from ti_watchdog.recovery.notes import Notes
-from ti_watchdog.vanished.model import RunRef
 
 HOLD = [("leaf", "pause"), ("run", ["first"]), ("run", "first[-1] success"), ("leaf", "unpause")]
 

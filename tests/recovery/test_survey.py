@@ -6,9 +6,10 @@ from datetime import timedelta
 import pytest
 
 from tests.support.airflow_db import with_task, without_task
+from ti_watchdog.metadb.dag_runs import RunRef
 from ti_watchdog.recovery.damaged_run import read_case
 from ti_watchdog.recovery.survey import Survey, Wanted
-from ti_watchdog.vanished.model import Key, RunRef
+from ti_watchdog.vanished.model import Key
 from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.report.incidents import loss_id
 

@@ -7,16 +7,17 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from ti_watchdog.incident import Confidence
+from ti_watchdog.metadb.dag_runs import Run, RunRef
 from ti_watchdog.metadb.schema import named_release
+from ti_watchdog.metadb.structure import RunStructure
 from ti_watchdog.timestamps import iso
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.detect.expected import Expectation
 from ti_watchdog.vanished.detect.judge import Loss, Verdict
 from ti_watchdog.vanished.detect.memory import Recollection
 from ti_watchdog.vanished.evidence import Cause, Removal, Resolution, Witness
-from ti_watchdog.vanished.model import Key, Row, Run, RunRef, indexes_of
+from ti_watchdog.vanished.model import Key, Row, indexes_of
 from ti_watchdog.vanished.reconcile import Changes, Missing, Reported, reconcile
-from ti_watchdog.vanished.structure import RunStructure
 
 NOW, EXPIRY = datetime(2026, 1, 5, tzinfo=UTC), timedelta(days=1)
 WAIT, ROW = Key("wait"), Row("deferred", 1, "", None)

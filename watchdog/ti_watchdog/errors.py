@@ -52,6 +52,10 @@ class ReadTimeoutError(OverLimitError):
     """That limit was the time."""
 
 
+class UnreadRunError(OverLimitError):
+    """That limit was one of our own, and the message says why a run is not judged."""
+
+
 class InterruptedReadError(DatabaseError):
     """The rest of a long read would have come from another connection, so it must start again."""
 

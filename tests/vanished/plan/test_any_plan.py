@@ -8,16 +8,16 @@ from dataclasses import replace
 import pytest
 
 from tests.model.scheduler import LENGTH, RUN, Instance, Simulation
+from ti_watchdog.metadb.structure import DagToday, descendants
+from ti_watchdog.metadb.versions import DagParser
 from ti_watchdog.recovery.damaged_run import RunToRecover
 from ti_watchdog.recovery.notes import UnderWay
 from ti_watchdog.recovery.progress import has_failed_since
 from ti_watchdog.vanished.model import Key
 from ti_watchdog.vanished.plan import steps
 from ti_watchdog.vanished.plan.steps import Decision, Decisions
-from ti_watchdog.vanished.read.versions import DagParser
 from ti_watchdog.vanished.reconcile import Missing, Reported
 from ti_watchdog.vanished.report.incidents import recovery_for
-from ti_watchdog.vanished.structure import DagToday, descendants
 
 RELEASES = ["2.11.2", "3.0.6", "3.1.0", "3.1.7", "3.3.2", "3.4.1"]
 EXPANDED = {"expand_input": {"type": "list-of-dicts", "value": [{}] * LENGTH}}

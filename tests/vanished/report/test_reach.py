@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from ti_watchdog.metadb.structure import descendants
 from ti_watchdog.vanished.report.aftermath import Reach
-from ti_watchdog.vanished.structure import descendants
 
 
 @pytest.mark.parametrize("seed", range(20))

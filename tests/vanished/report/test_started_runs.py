@@ -8,8 +8,9 @@ from tests.support.airflow_release import RELEASES
 from tests.support.daemon import INCIDENT, doctor
 from tests.support.scene import EXPORT_FORMATS
 from tests.support.watch import Watch
+from ti_watchdog.metadb.dag_runs import RunRef
 from ti_watchdog.recovery.damaged_run import read_case
-from ti_watchdog.vanished.model import Key, RunRef
+from ti_watchdog.vanished.model import Key
 from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.report.aftermath import Aftermath, StartedRun
 

@@ -3,8 +3,9 @@
 import pytest
 
 from tests.support.airflow_db import shaped
+from ti_watchdog.metadb.dag_runs import RunRef
 from ti_watchdog.recovery.damaged_run import read_case
-from ti_watchdog.vanished.model import Key, RunRef
+from ti_watchdog.vanished.model import Key
 from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.report.work import Works
 

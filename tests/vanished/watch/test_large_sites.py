@@ -13,9 +13,10 @@ from tests.support.wire import Wire
 from ti_watchdog.checks import INCIDENTS_PER_BATCH
 from ti_watchdog.delivery.log import IncidentLog
 from ti_watchdog.errors import ReadTimeoutError, UnreachableError
+from ti_watchdog.metadb import versions
 from ti_watchdog.vanished import audit
 from ti_watchdog.vanished.detect.judge import LOG_TOO_LONG
-from ti_watchdog.vanished.read import events, rows, versions
+from ti_watchdog.vanished.read import events, rows
 from ti_watchdog.vanished.watch import poll, turns
 
 LOST = large.task_in(1, 1)

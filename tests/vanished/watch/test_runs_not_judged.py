@@ -7,13 +7,9 @@ from tests.support.daemon import invoke
 from tests.support.queries import queries
 from tests.support.scene import commit, loss
 from ti_watchdog.errors import ReadTimeoutError
-from ti_watchdog.vanished.read import versions
-from ti_watchdog.vanished.read.rows import (
-    KEEPS_CHANGING,
-    TOO_LARGE,
-    TOO_MANY_ROWS,
-    TOO_MANY_VERSIONS,
-)
+from ti_watchdog.metadb import versions
+from ti_watchdog.metadb.versions import TOO_MANY_VERSIONS
+from ti_watchdog.vanished.read.rows import KEEPS_CHANGING, TOO_LARGE, TOO_MANY_ROWS
 
 SMALL_LOSS = {("small", "wait", -1): "confirmed"}
 

@@ -30,6 +30,7 @@ from ti_watchdog.cli.options import (
 from ti_watchdog.cli.output import AuditProgress
 from ti_watchdog.config.load import load_settings
 from ti_watchdog.errors import StateError, WatchdogError
+from ti_watchdog.metadb.dag_runs import RunRef
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.recovery.api import AirflowApi
 from ti_watchdog.recovery.apply import Context, RunRecovery, recover_all
@@ -41,7 +42,7 @@ from ti_watchdog.recovery.survey import Found, Survey, Wanted
 from ti_watchdog.render import recovery as render
 from ti_watchdog.store.file import FILE_NAME
 from ti_watchdog.store.store import Store
-from ti_watchdog.vanished.model import RunRef, TaskName
+from ti_watchdog.vanished.model import TaskName
 from ti_watchdog.vanished.plan.steps import Choice, Decision, Decisions, common_options
 from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.read.rows import require_all_read

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from ti_watchdog.checks import Findings
 from ti_watchdog.errors import DatabaseError, EmptyDatabaseError, NotAirflowError
+from ti_watchdog.metadb.dag_runs import CLEAN_UP
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.metadb.jobs import SURELY_DEAD_AFTER, live_jobs
 from ti_watchdog.metadb.source import Source
 from ti_watchdog.store.store import Store
 from ti_watchdog.timestamps import as_utc, iso, utc_now
-from ti_watchdog.vanished.model import CLEAN_UP
 from ti_watchdog.vanished.read.bookmarks import Dated, dated
 from ti_watchdog.vanished.watch.run import load_bookmarks
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from ti_watchdog.errors import WatchdogError, describe_bug
+from ti_watchdog.metadb.dag_runs import RunRef
 from ti_watchdog.recovery.api import ROLLED_BACK, AirflowApi, RequestRefusedError
 from ti_watchdog.recovery.damaged_run import Look
 from ti_watchdog.recovery.notes import Notes, UnderWay
@@ -38,7 +39,7 @@ from ti_watchdog.recovery.sender import (
 from ti_watchdog.recovery.survey import Found
 from ti_watchdog.timestamps import iso
 from ti_watchdog.vanished.detect.case import Case
-from ti_watchdog.vanished.model import Key, RunRef
+from ti_watchdog.vanished.model import Key
 from ti_watchdog.vanished.plan.steps import (
     AwaitEnd,
     AwaitRows,

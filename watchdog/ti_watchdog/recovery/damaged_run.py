@@ -9,11 +9,12 @@ from functools import cached_property
 from ti_watchdog.errors import LockedError, OverLimitError, UnreachableError
 from ti_watchdog.incident import Work
 from ti_watchdog.metadb.batches import finish
+from ti_watchdog.metadb.dag_runs import RunRef
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.recovery.notes import Note, UnderWay
 from ti_watchdog.timestamps import iso
 from ti_watchdog.vanished.detect.case import NOT_STARTED, Case
-from ti_watchdog.vanished.model import Key, RunRef
+from ti_watchdog.vanished.model import Key
 from ti_watchdog.vanished.plan.planner import plan_run
 from ti_watchdog.vanished.plan.steps import Decisions, Plan, ToMend, as_meant, left_alone
 from ti_watchdog.vanished.read.cases import CaseReader

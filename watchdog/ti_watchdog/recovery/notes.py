@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ti_watchdog.errors import StateError
-from ti_watchdog.vanished.model import Key, RunRef
+from ti_watchdog.metadb.dag_runs import RunRef
+from ti_watchdog.vanished.model import Key
 from ti_watchdog.vanished.plan.steps import Decision
 
 FOLDER = "recover"

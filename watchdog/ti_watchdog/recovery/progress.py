@@ -6,10 +6,11 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from ti_watchdog.incident import Work
+from ti_watchdog.metadb.dag_runs import FINISHED, NO_STATE
 from ti_watchdog.recovery.damaged_run import Look
 from ti_watchdog.recovery.survey import Found
 from ti_watchdog.vanished.detect.judge import lacks_row
-from ti_watchdog.vanished.model import FINISHED, NO_STATE, Key
+from ti_watchdog.vanished.model import Key
 from ti_watchdog.vanished.plan.curl import EXECUTOR_LAG_SECONDS
 from ti_watchdog.vanished.plan.planner import unrelated_failures
 from ti_watchdog.vanished.plan.steps import (

@@ -9,10 +9,11 @@ from datetime import datetime
 from http import HTTPStatus
 
 from ti_watchdog.incident import Json
+from ti_watchdog.metadb.dag_runs import ACTIVE_RUN, FINISHED, IN_FLIGHT, UNMAPPED, Run, RunRef
 from ti_watchdog.recovery.api import AirflowApi, ApiUnusableError, RequestRefusedError
 from ti_watchdog.recovery.damaged_run import Look
 from ti_watchdog.timestamps import as_utc
-from ti_watchdog.vanished.model import ACTIVE_RUN, FINISHED, IN_FLIGHT, UNMAPPED, Key, Run, RunRef
+from ti_watchdog.vanished.model import Key
 from ti_watchdog.vanished.plan.curl import Request, clear_request, request_of, row_path, run_path
 from ti_watchdog.vanished.plan.steps import (
     Clear,

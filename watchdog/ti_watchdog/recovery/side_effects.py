@@ -9,12 +9,13 @@ from collections.abc import Iterator, Set
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+from ti_watchdog.metadb.dag_runs import IN_FLIGHT
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.metadb.serialized_dags import UNREADABLE, decode, fetch_stored, operators_of
+from ti_watchdog.metadb.versions import latest_version
 from ti_watchdog.vanished.detect.case import Case
-from ti_watchdog.vanished.model import HAS_RUN, IN_FLIGHT
+from ti_watchdog.vanished.model import HAS_RUN
 from ti_watchdog.vanished.plan.steps import AwaitEnd, Plan, Why, named, named_with, restarts
-from ti_watchdog.vanished.read.versions import latest_version
 
 MOST_LATER_RUNS = 100
 MOST_TASKS = 200

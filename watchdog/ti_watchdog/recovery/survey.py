@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ti_watchdog.errors import OverLimitError, WatchdogError
 from ti_watchdog.incident import Confidence, Incident, Kind, Status
+from ti_watchdog.metadb.dag_runs import RunRef
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.metadb.schema import release_of_schema
 from ti_watchdog.recovery.damaged_run import Look, RunToRecover, changes_in, read_case
@@ -21,7 +22,7 @@ from ti_watchdog.store.store import Store
 from ti_watchdog.vanished.audit import Scan
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.evidence import as_loss
-from ti_watchdog.vanished.model import Key, RunRef
+from ti_watchdog.vanished.model import Key
 from ti_watchdog.vanished.plan.steps import Choice, Decisions, Plan, Unpause, named
 from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.read.rows import UNREAD, why_unread

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ti_watchdog.incident import Json
+from ti_watchdog.metadb.dag_runs import RunRef
 from ti_watchdog.recovery.progress import Ending, Result
 from ti_watchdog.recovery.survey import ACKNOWLEDGED, OLDER, SUSPECTED, UNJUDGED, Found
 from ti_watchdog.timestamps import iso
-from ti_watchdog.vanished.model import RunRef
 from ti_watchdog.vanished.plan.curl import BY_ITSELF, NEEDS_BASIC_AUTH, request_of
 from ti_watchdog.vanished.plan.steps import (
     Choice,

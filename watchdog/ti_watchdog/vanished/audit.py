@@ -17,6 +17,7 @@ from ti_watchdog.config.settings import Settings
 from ti_watchdog.errors import InterruptedReadError, OverLimitError
 from ti_watchdog.incident import Confidence
 from ti_watchdog.metadb.batches import LARGEST_BATCH, Batches, Steps
+from ti_watchdog.metadb.dag_runs import RunRef, read_runs, runs_in_window
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.metadb.source import Source
 from ti_watchdog.timestamps import utc_now
@@ -25,8 +26,6 @@ from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.detect.judge import Verdict, judge
 from ti_watchdog.vanished.evidence import LossIncident, Outcome, Removal, RunGraph
 from ti_watchdog.vanished.metrics import EXPLAINED, LAST_AUDIT, UNJUDGED
-from ti_watchdog.vanished.model import RunRef
-from ti_watchdog.vanished.read import runs
 from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.read.rows import (
     ROWS_PER_PIECE,
@@ -43,7 +42,6 @@ from ti_watchdog.vanished.report.aftermath import Aftermath
 from ti_watchdog.vanished.report.incidents import IncidentWriter
 from ti_watchdog.vanished.watch.run import load_reported, load_unread
 
-IDS_PER_QUERY = 20_000
 # Only the keys of these are read.
 ROWS_PER_BATCH = 2 * ROWS_PER_PIECE
 
@@ -118,9 +116,7 @@ class Scan:
     def _list_the_runs(self) -> Steps[None]:
         while self._next_id is not None:
             with self._reading() as source:
-                found, self._next_id = runs.runs_in_window(
-                    source, self._since, self._next_id, IDS_PER_QUERY
-                )
+                found, self._next_id = runs_in_window(source, self._since, self._next_id)
             for run_id, dag_id in found:
                 self._by_dag.setdefault(dag_id, array("q")).append(run_id)
             yield
@@ -143,7 +139,7 @@ class Scan:
 
     def _screen(self, ids: list[int], counts: dict[int, int]) -> Steps[dict[RunRef, Screening]]:
         with self._reading() as source:
-            found = runs.read_runs(source, ids)
+            found = read_runs(source, ids)
             if len(found) == 1:
                 run, pieces = found[0].ref, []
                 self._reader.require_room_for(count := counts.get(run.id, 0))
@@ -176,12 +172,12 @@ class Scan:
 
     def _named(self, ids: list[int], error: OverLimitError) -> list[tuple[RunRef, str]]:
         with self._reading() as source:
-            return [(run.ref, why_unread(error)) for run in runs.read_runs(source, ids)]
+            return [(run.ref, why_unread(error)) for run in read_runs(source, ids)]
 
     @contextmanager
     def _reading(self) -> Iterator[Source]:
         with self._database.reading() as source:
-            source.schema.require(*runs.required_tables(source.schema))
+            source.schema.require(*required_tables(source.schema))
             yield source
 
 

@@ -1,53 +1,29 @@
-"""Runs, their rows and what outlives a row, in one form for every release of Airflow."""
+"""A run's rows and what outlives a row, in one form for every release of Airflow."""
 
-import hashlib
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from sys import intern
 from typing import NamedTuple
 
 from ti_watchdog.checks import batched
 from ti_watchdog.metadb.batches import FIELD, RECORD, each_record
+from ti_watchdog.metadb.dag_runs import IN_FLIGHT, UNMAPPED
 from ti_watchdog.timestamps import as_utc
 from ti_watchdog.words import task_name
 
-NO_STATE = "none"
-UNMAPPED = -1
 HIGHEST_INDEX = 2**31 - 1
-LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
-IN_FLIGHT = (
-    "scheduled",
-    "queued",
-    "running",
-    "deferred",
-    "restarting",
-    "up_for_retry",
-    "up_for_reschedule",
-    "awaiting_input",
-)
 # Airflow schedules all the rows of a mapped task at once. The others' numbers have limits.
 MOST_SCHEDULED = 20_000
-FINISHED = ("success", "failed", "skipped", "upstream_failed", "removed")
 NO_WORK_LEFT = ("success", "skipped")
-FAILED = ("failed", "upstream_failed")
 HAS_RUN = frozenset({"success", "failed", *IN_FLIGHT})
-ACTIVE_RUN = ("queued", "running")
 
 # Events of Airflow's log.
-CLEAN_UP = "cli_cleanup_tables"
 REQUEUE = "stuck in queued reschedule"
 # Airflow 2 only. Its run list logs `action_muldelete` too, beside `dagrun.delete`.
 UI_ROW_DELETES = ("taskinstance.delete", "action_muldelete")
 UI_RUN_DELETE = "dagrun.delete"
 DAG_DELETES = ("delete", "delete_dag", "api.delete_dag", "ui.delete_dag", "cli_dag_delete")
-API_CLEARS = ("post_clear_task_instances", "clear_dag_run")
-CLEARS = (
-    *(prefix + name for name in API_CLEARS for prefix in ("", "api.", "ui.")),
-    *("clear_dag_runs", "clear_dag_run_partitions", "cli_task_clear"),
-    *("clear", "dagrun_clear", "action_clear", "action_clear_downstream"),
-)
 
 # Airflow logs the start of a clean-up, and not its end. It counts as at work for this long.
 CLEAN_UP_DURATION = timedelta(minutes=30)
@@ -124,68 +100,8 @@ class NewId(NamedTuple):
     checksum_change: int
 
 
-RunName = tuple[str, str]
-"""The DAG id and the run id."""
 TaskName = tuple[str, str]
 """The DAG id and the task id."""
-
-
-class RunRef(NamedTuple):
-    id: int
-    dag_id: str
-    run_id: str
-
-    @property
-    def name(self) -> RunName:
-        return self.dag_id, self.run_id
-
-    @property
-    def group(self) -> str:
-        """Stored with its incidents, so what goes into it can never change."""
-        facts = json.dumps([self.id, self.dag_id, self.run_id])
-        return "run:" + hashlib.sha256(facts.encode()).hexdigest()[:20]
-
-
-@dataclass(frozen=True, slots=True)
-class Run:
-    ref: RunRef
-    state: str | None
-    run_type: str
-    logical_date: datetime | None
-    start_date: datetime | None
-    end_date: datetime | None
-    updated_at: datetime | None
-    born_at: datetime | None
-    """Its creation, or where Airflow does not keep that, its latest queueing or start, if any."""
-    born_after: datetime | None
-    """No later than its creation, even if a clear has moved `born_at`."""
-    was_cleared: bool
-    version: str | None
-    """The DAG version that it was created with; in Airflow 2, the DAG's hash."""
-    is_pinned: bool = False
-    """It has a bundle version, so the scheduler keeps it on its own code."""
-    queued_at: datetime | None = None
-    began_on_airflow_2: bool = False
-    is_test: bool = False
-    """Airflow 3 made it for `dags test`. Airflow 2 does not say."""
-
-    @property
-    def has_lost_its_version(self) -> bool:
-        """Deleting a DAG version takes it out of the runs that were created with it."""
-        return self.version is None and not (self.began_on_airflow_2 or self.is_test)
-
-    @property
-    def may_have_been_cleared(self) -> bool:
-        """Airflow 2.7 does not count clears."""
-        return self.was_cleared or self.born_after != self.born_at
-
-    @property
-    def is_active(self) -> bool:
-        return self.state in ACTIVE_RUN
-
-    @property
-    def ended_at(self) -> datetime | None:
-        return None if self.is_active else self.end_date or self.updated_at
 
 
 def unpack_rows(packed: str, like: Rows | None = None) -> Rows:

@@ -5,15 +5,13 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
+from ti_watchdog.metadb.dag_runs import ACTIVE_RUN, FINISHED, IN_FLIGHT, NO_STATE, Run, RunRef
 from ti_watchdog.metadb.jobs import Job
 from ti_watchdog.metadb.schema import Release
+from ti_watchdog.metadb.structure import DagToday, RunStructure, Structure, Task, descendants
 from ti_watchdog.vanished.detect.expected import Expectation
 from ti_watchdog.vanished.detect.memory import Difference, Recollection
 from ti_watchdog.vanished.model import (
-    ACTIVE_RUN,
-    FINISHED,
-    IN_FLIGHT,
-    NO_STATE,
     NO_WORK_LEFT,
     ArchivedTry,
     Consumer,
@@ -22,11 +20,8 @@ from ti_watchdog.vanished.model import (
     Key,
     Row,
     Rows,
-    Run,
-    RunRef,
     Traces,
 )
-from ti_watchdog.vanished.structure import DagToday, RunStructure, Structure, Task, descendants
 
 NOT_STARTED = (NO_STATE, "scheduled", "queued")
 STARTS_EARLY = ("always", "one_success", "one_failed", "one_done")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
+from ti_watchdog.metadb.dag_runs import NO_STATE, UNMAPPED
 from ti_watchdog.metadb.schema import Release
 from ti_watchdog.vanished.detect.case import STARTS_EARLY, Case
 from ti_watchdog.vanished.detect.expected import Doubt, Excuse, Unjudged
@@ -10,10 +11,8 @@ from ti_watchdog.vanished.evidence import Removal
 from ti_watchdog.vanished.model import (
     CLEAN_UP_DURATION,
     DAG_DELETES,
-    NO_STATE,
     UI_ROW_DELETES,
     UI_RUN_DELETE,
-    UNMAPPED,
     Key,
     Operation,
     Row,

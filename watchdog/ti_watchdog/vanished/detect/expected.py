@@ -7,20 +7,10 @@ from enum import Enum, auto
 from operator import itemgetter
 from typing import NamedTuple
 
+from ti_watchdog.metadb.dag_runs import FINISHED, UNMAPPED, Run
+from ti_watchdog.metadb.structure import RunStructure, Structure, Task, evaluate, producers
 from ti_watchdog.vanished.evidence import Removal, Witness
-from ti_watchdog.vanished.model import (
-    FINISHED,
-    UNMAPPED,
-    Event,
-    Indexes,
-    Key,
-    Row,
-    Rows,
-    Run,
-    Sizes,
-    first_start,
-)
-from ti_watchdog.vanished.structure import RunStructure, Structure, Task, evaluate, producers
+from ti_watchdog.vanished.model import Event, Indexes, Key, Row, Rows, Sizes, first_start
 
 SAME_TRANSACTION = timedelta(seconds=10)
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from ti_watchdog.incident import Confidence
+from ti_watchdog.metadb.dag_runs import UNMAPPED
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.detect.excuses import doubt_of_a_new_id, find_excuse
 from ti_watchdog.vanished.detect.expected import Claim, Claims, Doubt, Unjudged
 from ti_watchdog.vanished.detect.memory import was_made_anew
 from ti_watchdog.vanished.evidence import Cause, Removal, Witness
-from ti_watchdog.vanished.model import UNMAPPED, Indexes, Key, indexes_of
+from ti_watchdog.vanished.model import Indexes, Key, indexes_of
 
 SEEN = Claim(Witness.MEMORY, "The row was there at the last poll.")
 MADE_ANEW = Claim(Witness.MEMORY, "The row has a new id, and no retry or clear accounts for it.")

@@ -6,17 +6,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from ti_watchdog.metadb.batches import FIELD, RECORD
-from ti_watchdog.vanished.model import (
-    NO_STATE,
-    UNMAPPED,
-    ArchivedTry,
-    Key,
-    NewId,
-    Row,
-    Rows,
-    indexes_of,
-    unpack_rows,
-)
+from ti_watchdog.metadb.dag_runs import NO_STATE, UNMAPPED
+from ti_watchdog.vanished.model import ArchivedTry, Key, NewId, Row, Rows, indexes_of, unpack_rows
 
 # A retry or a clear gives the row a new id and one of these states, and keeps its try number.
 BETWEEN_TRIES = (NO_STATE, "up_for_retry", "restarting")

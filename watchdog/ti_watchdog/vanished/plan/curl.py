@@ -8,8 +8,9 @@ from typing import NamedTuple, assert_never
 from urllib.parse import quote
 
 from ti_watchdog.incident import Json
+from ti_watchdog.metadb.dag_runs import UNMAPPED, RunRef
 from ti_watchdog.vanished.evidence import RecoveryStep
-from ti_watchdog.vanished.model import UNMAPPED, Key, RunRef
+from ti_watchdog.vanished.model import Key
 from ti_watchdog.vanished.plan.steps import (
     AwaitEnd,
     AwaitRows,

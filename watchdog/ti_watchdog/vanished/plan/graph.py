@@ -8,11 +8,12 @@ from heapq import heappop, heappush
 from itertools import filterfalse, groupby, islice
 from typing import NamedTuple
 
+from ti_watchdog.metadb.dag_runs import FAILED, NO_STATE, UNMAPPED
 from ti_watchdog.metadb.schema import Release
+from ti_watchdog.metadb.structure import Task, ancestors, descendants
 from ti_watchdog.vanished.detect.case import Case
-from ti_watchdog.vanished.model import FAILED, HAS_RUN, NO_STATE, UNMAPPED, Key
+from ti_watchdog.vanished.model import HAS_RUN, Key
 from ti_watchdog.vanished.plan.steps import Clear, MarkRow, Why
-from ti_watchdog.vanished.structure import Task, ancestors, descendants
 
 # The states of which one parent is enough to start a task with this trigger rule.
 SATISFIED_BY = {

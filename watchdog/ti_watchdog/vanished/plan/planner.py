@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Set
 from dataclasses import replace
 
+from ti_watchdog.metadb.dag_runs import FINISHED, IN_FLIGHT
 from ti_watchdog.metadb.schema import Release, named_release
+from ti_watchdog.metadb.structure import descendants
 from ti_watchdog.vanished.detect.case import Case
-from ti_watchdog.vanished.model import FINISHED, IN_FLIGHT, Key
+from ti_watchdog.vanished.model import Key
 from ti_watchdog.vanished.plan import refusals
 from ti_watchdog.vanished.plan.graph import Clears, RowGraph
 from ti_watchdog.vanished.plan.refusals import NEW_RUN, Way, make_room, row_for_a_dry_run, way_back
@@ -32,7 +34,6 @@ from ti_watchdog.vanished.plan.steps import (
     named,
     named_with,
 )
-from ti_watchdog.vanished.structure import descendants
 
 # The releases on which `make e2e` takes these steps.
 TRIED_ON = ("2.11.2", "3.0.6", "3.1.7", "3.3.2", "3.4.1")

@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence, Set
 from enum import Enum, auto
 
+from ti_watchdog.metadb.dag_runs import ACTIVE_RUN, UNMAPPED
+from ti_watchdog.metadb.structure import Task, ancestors, descendants
 from ti_watchdog.vanished.detect.case import STARTS_EARLY, Case, TriggeredRun
-from ti_watchdog.vanished.model import ACTIVE_RUN, UNMAPPED, Key
+from ti_watchdog.vanished.model import Key
 from ti_watchdog.vanished.plan.graph import RowGraph
 from ti_watchdog.vanished.plan.steps import (
     AwaitEnd,
@@ -17,7 +19,6 @@ from ti_watchdog.vanished.plan.steps import (
     named,
     restarts,
 )
-from ti_watchdog.vanished.structure import Task, ancestors, descendants
 
 NEW_RUN = "Start a new run of the DAG with the same configuration, and leave this one as it is."
 NEEDS_A_CHANGE = (

@@ -7,14 +7,9 @@ repeat, unless it followed the lost one.
 from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
 
-from ti_watchdog.vanished.model import (
-    FAILED,
-    FINISHED,
-    IN_FLIGHT,
-    NO_WORK_LEFT,
-    UNMAPPED,
-    Key,
-)
+from ti_watchdog.metadb.dag_runs import FAILED, FINISHED, IN_FLIGHT, UNMAPPED
+from ti_watchdog.metadb.structure import descendants
+from ti_watchdog.vanished.model import NO_WORK_LEFT, Key
 from ti_watchdog.vanished.plan import refusals
 from ti_watchdog.vanished.plan.graph import Clears, RowGraph, Scope
 from ti_watchdog.vanished.plan.refusals import NEW_RUN, Way
@@ -26,7 +21,6 @@ from ti_watchdog.vanished.plan.steps import (
     as_meant,
     is_covered,
 )
-from ti_watchdog.vanished.structure import descendants
 
 BEGUN = "It had begun, so its job may be running or done."
 MAY_HAVE_BEGUN = "Nothing shows that it had not begun, so its job may be running or done."

@@ -8,9 +8,10 @@ from fnmatch import fnmatchcase
 from typing import ClassVar, Literal, NamedTuple
 
 from ti_watchdog.errors import WatchdogError
+from ti_watchdog.metadb.dag_runs import RunRef
 from ti_watchdog.metadb.schema import Release
 from ti_watchdog.vanished.detect.case import Case
-from ti_watchdog.vanished.model import Key, RunRef, TaskName
+from ti_watchdog.vanished.model import Key, TaskName
 from ti_watchdog.words import listed
 
 MOST_NAMED_IN_A_STEP = 8

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 from ti_watchdog.errors import DatabaseError
+from ti_watchdog.metadb.dag_runs import RunName
 from ti_watchdog.metadb.source import Source
 from ti_watchdog.timestamps import as_utc, iso
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.detect.memory import has_gone_back
-from ti_watchdog.vanished.model import RunName
 from ti_watchdog.vanished.read import log, runs
 
 MOST_NEW_RUNS = 1000

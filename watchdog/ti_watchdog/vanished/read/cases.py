@@ -10,8 +10,20 @@ from dataclasses import replace
 from datetime import datetime
 
 from ti_watchdog.config.settings import Settings
+from ti_watchdog.errors import UnreadRunError
 from ti_watchdog.metadb.batches import Steps
+from ti_watchdog.metadb.dag_runs import (
+    CLEARS,
+    FINISHED,
+    LONG_AGO,
+    UNMAPPED,
+    Run,
+    RunRef,
+    last_request,
+    read_runs,
+)
 from ti_watchdog.metadb.jobs import live_jobs
+from ti_watchdog.metadb.run_structures import StructureReader
 from ti_watchdog.metadb.schema import identify_release
 from ti_watchdog.metadb.source import Source
 from ti_watchdog.vanished.detect.case import Case, passed_over
@@ -19,14 +31,9 @@ from ti_watchdog.vanished.detect.expected import Expectation, Timeline, birth_of
 from ti_watchdog.vanished.detect.judge import lacks_row
 from ti_watchdog.vanished.detect.memory import Difference, Recollection, compare
 from ti_watchdog.vanished.model import (
-    FINISHED,
-    LONG_AGO,
-    UNMAPPED,
     Event,
     Key,
     Rows,
-    Run,
-    RunRef,
     first_start,
     indexes_of,
     tasks_run_again,
@@ -41,7 +48,6 @@ from ti_watchdog.vanished.read.rows import (
     Detail,
     PackedRows,
     Span,
-    UnreadRunError,
     archived_tries,
     count_rows,
     first_start_in_history,
@@ -50,9 +56,7 @@ from ti_watchdog.vanished.read.rows import (
     pieces_of_spans,
     tries_in_history,
 )
-from ti_watchdog.vanished.read.runs import read_runs
 from ti_watchdog.vanished.read.screening import Screening, read_sizes, screen, without_a_row
-from ti_watchdog.vanished.read.structures import StructureReader
 from ti_watchdog.vanished.read.surroundings import read_consumers, read_surroundings
 
 ATTEMPTS = 3
@@ -69,13 +73,14 @@ class CaseReader:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._structures = StructureReader()
+        self.structures = StructureReader()
 
     def screen(
         self, source: Source, runs: Sequence[Run], rows: Mapping[int, PackedRows]
     ) -> Steps[dict[int, Screening]]:
         """By `dag_run.id`. It may flag a whole run, but passes none that `judge` would fault."""
-        structures = yield from self._structures.read(source, runs, rows)
+        versions = {run: packed.versions for run, packed in rows.items()}
+        structures = yield from self.structures.read(source, runs, versions)
         return (yield from screen(source, runs, rows, structures))
 
     def require_room_for(self, rows: int) -> None:
@@ -109,7 +114,7 @@ class CaseReader:
         self, source: Source, run: Run, recollect: Recollect, settled: Collection[Key] | None
     ) -> Steps[tuple[Case, bool]]:
         rows, summary = yield from self._read_rows(source, run.ref)
-        structures = yield from self._structures.read(source, [run], {run.ref.id: summary})
+        structures = yield from self.structures.read(source, [run], {run.ref.id: summary.versions})
         structure = structures[run.ref.id]
         sizes = read_sizes(source, {run.ref.id: structure.producers})[run.ref.id]
         indexes, recollection = indexes_of(rows), recollect(rows)
@@ -135,7 +140,7 @@ class CaseReader:
             expectation=expect_by({}, {}),
             recollection=recollection,
             difference=compare(recollection.rows, rows) if recollection else Difference(),
-            dag=(yield from self._structures.dag_today(source, run, structure)),
+            dag=(yield from self.structures.dag_today(source, run, structure)),
             consumers=read_consumers(source, run.ref, rows),
         )
         missing = {*case.expectation.claims, *case.difference.gone, *(settled or ())} - rows.keys()
@@ -202,7 +207,7 @@ class CaseReader:
             jobs=live_jobs(source, self._settings.triggers.heartbeat_limit),
         )
         if any(case.last_success(key) for key in (*keys, *case.events) if key not in case.rows):
-            return replace(case, cleared_at=log.last_cleared(source, run, case.born_at))
+            return replace(case, cleared_at=last_request(source, run.ref, CLEARS, case.born_at))
         return case
 
 

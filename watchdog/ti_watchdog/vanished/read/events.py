@@ -8,10 +8,11 @@ from sys import intern
 from typing import ClassVar, NamedTuple
 
 from ti_watchdog.metadb.batches import FIELD, Steps, pack, records, whole
+from ti_watchdog.metadb.dag_runs import UNMAPPED, Run
 from ti_watchdog.metadb.source import Source
 from ti_watchdog.timestamps import as_utc
 from ti_watchdog.vanished.detect.judge import lacks_row
-from ti_watchdog.vanished.model import HIGHEST_INDEX, UNMAPPED, Event, Events, Indexes, Key, Run
+from ti_watchdog.vanished.model import HIGHEST_INDEX, Event, Events, Indexes, Key
 
 LIFECYCLE = [
     "running",

@@ -20,8 +20,9 @@ from ti_watchdog.metadb.batches import (
     records,
     whole,
 )
+from ti_watchdog.metadb.dag_runs import IN_FLIGHT, RunName
 from ti_watchdog.metadb.source import Source
-from ti_watchdog.vanished.model import IN_FLIGHT, MOST_SCHEDULED, NewId, RunName, TaskName
+from ti_watchdog.vanished.model import MOST_SCHEDULED, NewId, TaskName
 from ti_watchdog.vanished.read.rows import Detail, identity_of_row, row_fields
 
 MOST_TASKS = 20_000

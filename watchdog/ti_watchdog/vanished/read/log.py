@@ -8,12 +8,11 @@ from collections.abc import Collection
 from datetime import UTC, datetime, timedelta
 
 from ti_watchdog.metadb.batches import FIELD, pack, read_packed
+from ti_watchdog.metadb.dag_runs import CLEAN_UP, Run, RunName
 from ti_watchdog.metadb.source import Source
 from ti_watchdog.timestamps import as_utc
 from ti_watchdog.vanished.model import (
-    CLEAN_UP,
     CLEAN_UP_DURATION,
-    CLEARS,
     DAG_DELETES,
     REQUEUE,
     UI_ROW_DELETES,
@@ -21,8 +20,6 @@ from ti_watchdog.vanished.model import (
     Entry,
     Key,
     Operation,
-    Run,
-    RunName,
     Traces,
 )
 
@@ -38,14 +35,6 @@ GROUP BY task_id
 """
 """For a run that may have lost a row: when someone last set a state by hand."""
 
-# Only `extra` names the tasks, and a request may name several runs or DAGs.
-# The count here, and `+ 0` below, keep PostgreSQL from walking back through the whole log.
-LAST_CLEARED = """
-SELECT MAX(dttm), COUNT(*) FROM log {index}
-WHERE event IN :events AND dttm >= :since
-  AND COALESCE(dag_id, '~') IN (:dag_id, '~') AND COALESCE({run_id}, :run_id) = :run_id
-"""
-"""For a missing row that had succeeded: when someone last cleared tasks that may be its run's."""
 
 LAST_REQUEUED = """
 SELECT task_id, map_index, MAX(dttm) FROM log {index}
@@ -54,6 +43,7 @@ GROUP BY task_id, map_index
 """
 """For a run in which a mapped task may lack its last rows: those that were stuck in `queued`."""
 
+# `+ 0` keeps PostgreSQL from walking back through the whole log.
 OPERATIONS = """
 SELECT dttm, event, dag_id, task_id, {run_id} FROM log {index}
 WHERE event IN :events AND dttm >= :since ORDER BY id + 0 DESC LIMIT :most
@@ -141,17 +131,6 @@ def last_marked(source: Source, run: Run, tasks: Collection[str]) -> dict[str, d
     marked = {task_id: as_utc(at) for task_id, at in rows}
     times = {task: list(filter(None, (marked.get(task), marked.get(None)))) for task in tasks}
     return {task: max(each) for task, each in times.items() if each}
-
-
-def last_cleared(source: Source, run: Run, since: datetime) -> datetime | None:
-    sql = LAST_CLEARED.format(
-        run_id=source.schema.column_or_null("log", "run_id"),
-        index=source.schema.using("idx_log_event"),
-    )
-    cleared_at: datetime | None = source.value(
-        sql, events=list(CLEARS), since=since, dag_id=run.ref.dag_id, run_id=run.ref.run_id
-    )
-    return as_utc(cleared_at)
 
 
 def last_requeued(source: Source, run: Run, since: datetime) -> dict[Key, datetime]:

@@ -6,7 +6,7 @@ from datetime import datetime
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ti_watchdog.errors import OverLimitError, WatchdogError
+from ti_watchdog.errors import OverLimitError, UnreadRunError, WatchdogError
 from ti_watchdog.metadb.batches import (
     FIELD,
     RECORD,
@@ -18,24 +18,21 @@ from ti_watchdog.metadb.batches import (
     text_or_empty,
     whole,
 )
+from ti_watchdog.metadb.dag_runs import NO_STATE, UNMAPPED, Run, RunRef
 from ti_watchdog.metadb.source import Source
+from ti_watchdog.metadb.versions import TOO_MANY_VERSIONS
 from ti_watchdog.timestamps import as_utc
 from ti_watchdog.vanished.model import (
     HIGHEST_INDEX,
-    NO_STATE,
-    UNMAPPED,
     ArchivedTry,
     Key,
     Rows,
-    Run,
-    RunRef,
     row_count,
     tasks_run_again,
 )
 
 TOO_LARGE = "it is too large for database.transaction_timeout or the server"
 TOO_MANY_ROWS = "it has more rows than vanished.max_run_rows"
-TOO_MANY_VERSIONS = "its DAG versions have too many different tasks to hold in memory"
 KEEPS_CHANGING = "it changed each time that it was read"
 UNREAD = {
     TOO_LARGE: "raise database.transaction_timeout",
@@ -95,10 +92,6 @@ WHERE ti.dag_id = :dag_id AND ti.task_id IN :tasks AND ti.run_id = :run_id
   AND ti.{place} BETWEEN :first AND :last AND {live}
 """
 """One such piece. Also before a loss is reported: the rows of the tasks in question, once more."""
-
-
-class UnreadRunError(OverLimitError):
-    """The limit is one of our own, and the message is one of `UNREAD`."""
 
 
 def why_unread(error: OverLimitError) -> str:

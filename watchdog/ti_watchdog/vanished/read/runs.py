@@ -1,30 +1,15 @@
-"""Which runs there are, and cheap checksums that show whether one has changed."""
+"""Which runs are new, and cheap checksums that show whether one has changed."""
 
 from collections.abc import Collection
-from datetime import datetime
-from functools import partial
 from typing import NamedTuple
 
 from ti_watchdog.metadb.batches import FIELD, checksum, concat, pack, read_packed, text_or_empty
+from ti_watchdog.metadb.dag_runs import RunName, RunRef
+from ti_watchdog.metadb.run_structures import dag_settings
 from ti_watchdog.metadb.schema import Schema
 from ti_watchdog.metadb.source import Source
-from ti_watchdog.timestamps import as_utc
-from ti_watchdog.vanished.model import Run, RunName, RunRef
 from ti_watchdog.vanished.read.rows import fingerprint_of_rows, identity_of_row, of_each_run
-from ti_watchdog.vanished.read.structures import dag_settings
 from ti_watchdog.vanished.read.surroundings import mark_of_consumers
-
-# One equality for each state: PostgreSQL has a partial index for each, and with stale statistics
-# MySQL reads a whole index for a range of it.
-ACTIVE_RUNS = """
-SELECT COUNT(*), {packed} FROM (
-    SELECT id FROM dag_run {index} WHERE state = 'running'
-    UNION ALL SELECT id FROM dag_run {index} WHERE state = 'queued') active
-"""
-"""Each poll: the ids of the runs that are queued or running."""
-
-RUNS = "SELECT COUNT(*), {packed} FROM dag_run {index} WHERE id IN :ids"
-"""For runs that are new, changed or audited: their state, dates and DAG version."""
 
 GLANCES = "SELECT COUNT(*), {packed} FROM dag_run dr {index} WHERE id IN :ids"
 """Each poll, for up to 500 runs at a time: each run's state, and a checksum of its rows."""
@@ -40,18 +25,6 @@ SELECT id, dag_id, run_id FROM dag_run WHERE dag_id IN :dag_ids AND run_id IN :r
 """
 """When the log or a row in flight names a run that is not watched: its id."""
 
-# No date of dag_run that a clear moves has an index, so the window is read in ranges of ids.
-RUNS_IN_WINDOW = """
-SELECT id, dag_id FROM dag_run
-WHERE id >= :first AND id < :after
-  AND (state IN ('queued', 'running') OR :everything = 1
-       OR end_date >= :since OR start_date >= :since
-       OR (end_date IS NULL AND updated_at >= :since))
-"""
-"""At the start of an audit, for 20,000 ids at a time: the runs of its period."""
-
-NEXT_ID = "SELECT MIN(id) FROM dag_run WHERE id >= :first"
-"""At the start of an audit: where the next range of ids begins."""
 
 KNOWN_DAGS = "SELECT dag_id FROM dag WHERE dag_id IN :dag_ids"
 """When a watched run is gone: whether its DAG was deleted too."""
@@ -81,49 +54,6 @@ def required_tables(schema: Schema) -> list[str]:
     if schema.has_regions:
         return [*tables, "dynamic_region"]
     return [*tables, "task_instance_history"] if schema.has_versions else tables
-
-
-def active_runs(source: Source) -> list[int]:
-    index = source.schema.using("idx_dag_run_running_dags")
-    sql = ACTIVE_RUNS.format(packed=pack(source, "CONCAT(id)"), index=index)
-    return list(map(int, read_packed(source, sql)))
-
-
-def read_runs(source: Source, ids: Collection[int]) -> list[Run]:
-    schema = source.schema
-    optional = partial(schema.column_or_null, "dag_run")
-    columns = (
-        schema.logical_date,
-        *("start_date", "end_date", "updated_at", "queued_at", optional("created_at")),
-        *("state", "run_type", optional("clear_number"), optional("triggered_by")),
-        "created_dag_version_id" if schema.has_versions else "dag_hash",
-        f"CASE WHEN {optional('bundle_version')} IS NOT NULL THEN 'pinned' END",
-    )
-    packed = pack(source, *map(text_or_empty, columns), "id", "dag_id", "run_id")
-    sql = RUNS.format(packed=packed, index=schema.using_primary_key)
-    return [_run(record, schema) for record in read_packed(source, sql, ids=list(ids))]
-
-
-def _run(record: str, schema: Schema) -> Run:
-    *fields, run, dag_id, run_id = record.split(FIELD, 14)
-    logical, start, end, updated, queued, created = (as_utc(each or None) for each in fields[:6])
-    state, run_type, clears, triggered_by, version, is_pinned = fields[6:]
-    # `dags test` passes the logical date off as the start.
-    true_start = None if start == logical and not queued else start
-    born = min(filter(None, (created, queued, true_start)), default=None)
-    is_first_birth = created or clears == "0"
-    born_after = born if is_first_birth else min(filter(None, (born, logical)), default=None)
-    return Run(
-        RunRef(int(run), dag_id, run_id),
-        *(state or None, run_type, logical, start, end, updated, born, born_after),
-        was_cleared=bool(int(clears or 0)),
-        version=version or None,
-        is_pinned=bool(is_pinned),
-        queued_at=queued,
-        # Airflow 3 says who triggered each run of its own, and leaves migrated ones blank.
-        began_on_airflow_2=not (schema.has_versions and (version or triggered_by)),
-        is_test=triggered_by == "TEST",
-    )
 
 
 def read_glances(source: Source, ids: Collection[int]) -> dict[int, Glance]:
@@ -158,20 +88,6 @@ def ids_by_name(source: Source, names: Collection[RunName]) -> list[int]:
     dag_ids, run_ids = (sorted(set(column)) for column in zip(*names, strict=True))
     rows = source.rows(IDS_BY_NAME, dag_ids=dag_ids, run_ids=run_ids)
     return [run for run, dag_id, run_id in rows if (dag_id, run_id) in names]
-
-
-def runs_in_window(
-    source: Source, since: datetime | None, first: int, span: int
-) -> tuple[list[tuple[int, str]], int | None]:
-    """The id and DAG of each such run among `span` ids, and the first id after them."""
-    rows = source.rows(
-        RUNS_IN_WINDOW,
-        first=first,
-        after=first + span,
-        since=since or source.now,
-        everything=int(since is None),
-    )
-    return [tuple(row) for row in rows], source.value(NEXT_ID, first=first + span)
 
 
 def known_dags(source: Source, dag_ids: Collection[str]) -> set[str]:

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from ti_watchdog.checks import batched
 from ti_watchdog.metadb.batches import Steps
+from ti_watchdog.metadb.dag_runs import LONG_AGO, Run
 from ti_watchdog.metadb.source import Source
+from ti_watchdog.metadb.structure import RunStructure
 from ti_watchdog.vanished.detect.expected import Expectation, expect
-from ti_watchdog.vanished.model import LONG_AGO, Indexes, Run, Sizes, unpack_indexes
+from ti_watchdog.vanished.model import Indexes, Sizes, unpack_indexes
 from ti_watchdog.vanished.read.events import Question, search_events
 from ti_watchdog.vanished.read.rows import PackedRows
-from ti_watchdog.vanished.structure import RunStructure
 
 NOTHING_OPEN = Expectation()
 

@@ -7,8 +7,10 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from datetime import timedelta
 
+from ti_watchdog.metadb.dag_runs import IN_FLIGHT, NO_STATE, UNMAPPED, RunRef
 from ti_watchdog.metadb.schema import Schema
 from ti_watchdog.metadb.source import Source
+from ti_watchdog.metadb.structure import Triggers
 from ti_watchdog.timestamps import as_utc
 from ti_watchdog.vanished.detect.case import (
     Backfill,
@@ -18,17 +20,7 @@ from ti_watchdog.vanished.detect.case import (
     Surroundings,
     TriggeredRun,
 )
-from ti_watchdog.vanished.model import (
-    IN_FLIGHT,
-    NO_STATE,
-    UNMAPPED,
-    Consumer,
-    Key,
-    Rows,
-    RunRef,
-    first_start,
-)
-from ti_watchdog.vanished.structure import Triggers
+from ti_watchdog.vanished.model import Consumer, Key, Rows, first_start
 
 MOST_KEYS = 500
 MOST_RIVALS = 200

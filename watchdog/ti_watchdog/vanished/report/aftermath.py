@@ -7,19 +7,12 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
+from ti_watchdog.metadb.dag_runs import FAILED, FINISHED, NO_STATE
+from ti_watchdog.metadb.structure import Task
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.evidence import MOST_INDEXES_IN_GRAPH, Impact, Outcome, RunGraph
-from ti_watchdog.vanished.model import (
-    FAILED,
-    FINISHED,
-    HAS_RUN,
-    NO_STATE,
-    Key,
-    Row,
-    first_start,
-)
+from ti_watchdog.vanished.model import HAS_RUN, Key, Row, first_start
 from ti_watchdog.vanished.plan.graph import SATISFIED_BY, scope_of
-from ti_watchdog.vanished.structure import Task
 
 # A task's start is by its worker's clock, and its asset events may be by another.
 CLOCK_TOLERANCE = timedelta(seconds=10)

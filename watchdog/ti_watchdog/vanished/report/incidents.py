@@ -15,6 +15,7 @@ from ti_watchdog.incident import (
     Work,
     incident_id,
 )
+from ti_watchdog.metadb.dag_runs import IN_FLIGHT, RunRef
 from ti_watchdog.metadb.jobs import as_evidence
 from ti_watchdog.timestamps import iso
 from ti_watchdog.vanished.detect.judge import Loss
@@ -33,7 +34,7 @@ from ti_watchdog.vanished.evidence import (
     TaskCounts,
     key_of,
 )
-from ti_watchdog.vanished.model import IN_FLIGHT, Key, RunRef
+from ti_watchdog.vanished.model import Key
 from ti_watchdog.vanished.plan.curl import shell_steps
 from ti_watchdog.vanished.plan.planner import plan_run
 from ti_watchdog.vanished.plan.steps import Decision, Decisions, Plan, ToMend

@@ -7,20 +7,11 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from ti_watchdog.incident import Work
+from ti_watchdog.metadb.dag_runs import FAILED, FINISHED, IN_FLIGHT, LONG_AGO, NO_STATE, Run
+from ti_watchdog.metadb.structure import ancestors
 from ti_watchdog.vanished.detect.case import Case
-from ti_watchdog.vanished.model import (
-    FAILED,
-    FINISHED,
-    HAS_RUN,
-    IN_FLIGHT,
-    LONG_AGO,
-    NO_STATE,
-    Key,
-    Row,
-    Run,
-)
+from ti_watchdog.vanished.model import HAS_RUN, Key, Row
 from ti_watchdog.vanished.plan.graph import RowGraph
-from ti_watchdog.vanished.structure import ancestors
 
 # A cleared row keeps its old start date until it runs again.
 HAS_STARTED = HAS_RUN - {"scheduled", "queued"}

@@ -13,11 +13,12 @@ from operator import attrgetter
 from ti_watchdog.checks import Findings
 from ti_watchdog.errors import OverLimitError
 from ti_watchdog.metadb.batches import Batches
+from ti_watchdog.metadb.dag_runs import ACTIVE_RUN, RunName, active_runs
 from ti_watchdog.metadb.source import Source
 from ti_watchdog.timestamps import as_utc, iso, utc_now
 from ti_watchdog.vanished.detect.memory import is_only_retries, may_have_expanded
 from ti_watchdog.vanished.evidence import Removal
-from ti_watchdog.vanished.model import ACTIVE_RUN, NewId, RunName
+from ti_watchdog.vanished.model import NewId
 from ti_watchdog.vanished.read import runs
 from ti_watchdog.vanished.read.bookmarks import Bookmarks, check_database, check_run, read_news
 from ti_watchdog.vanished.read.in_flight import InFlightReader
@@ -84,7 +85,7 @@ class RunChooser:
             run.polls_to_wait -= 1
         source.schema.require(*runs.required_tables(source.schema))
         new, logged, bookmarks = read_news(source, since)
-        active = runs.active_runs(source)
+        active = active_runs(source)
         in_flight = self.in_flight.read(source)
         saved = {key: run.saved for key, run in watchlist.runs.items() if run.saved}
         live = {seen.ref.name: key for key, seen in saved.items() if seen.is_live}

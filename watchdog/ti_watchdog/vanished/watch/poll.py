@@ -10,6 +10,7 @@ from ti_watchdog.config.settings import Settings
 from ti_watchdog.errors import OverLimitError
 from ti_watchdog.incident import Confidence
 from ti_watchdog.metadb.batches import Batches
+from ti_watchdog.metadb.dag_runs import ACTIVE_RUN, RunRef, read_runs
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.metadb.source import Source
 from ti_watchdog.timestamps import as_utc, iso, utc_now
@@ -17,11 +18,10 @@ from ti_watchdog.vanished.detect.judge import Verdict
 from ti_watchdog.vanished.detect.memory import compare
 from ti_watchdog.vanished.evidence import Removal, Resolution
 from ti_watchdog.vanished.metrics import EXPLAINED, LONGEST_WAIT, WATCHED_ROWS, WATCHED_RUNS
-from ti_watchdog.vanished.model import ACTIVE_RUN, Key, RunRef, unpack_rows
+from ti_watchdog.vanished.model import Key, unpack_rows
 from ti_watchdog.vanished.read.bookmarks import Bookmarks, check_database, check_rows
 from ti_watchdog.vanished.read.cases import CaseReader
 from ti_watchdog.vanished.read.rows import ROWS_PER_PIECE, Detail, read_rows
-from ti_watchdog.vanished.read.runs import read_runs
 from ti_watchdog.vanished.reconcile import Reported, reconcile
 from ti_watchdog.vanished.report.incidents import loss_id
 from ti_watchdog.vanished.watch.choose import RunChooser, glance, stamps_of

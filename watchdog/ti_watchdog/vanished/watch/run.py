@@ -12,20 +12,12 @@ from typing import NamedTuple
 
 from ti_watchdog.checks import Findings, StoredState
 from ti_watchdog.metadb.batches import RECORD, each_record
+from ti_watchdog.metadb.dag_runs import ACTIVE_RUN, IN_FLIGHT, RunRef
 from ti_watchdog.timestamps import as_utc, iso
 from ti_watchdog.vanished.detect.memory import Recollection, overlay
 from ti_watchdog.vanished.evidence import Removal
 from ti_watchdog.vanished.metrics import CHECK_NAME, UNSTORED_PREFIX
-from ti_watchdog.vanished.model import (
-    ACTIVE_RUN,
-    IN_FLIGHT,
-    MOST_SCHEDULED,
-    Key,
-    Rows,
-    RunRef,
-    row_count,
-    unpack_rows,
-)
+from ti_watchdog.vanished.model import MOST_SCHEDULED, Key, Rows, row_count, unpack_rows
 from ti_watchdog.vanished.read.bookmarks import Bookmarks
 from ti_watchdog.vanished.reconcile import Missing, Reported
 from ti_watchdog.vanished.report.incidents import loss_id

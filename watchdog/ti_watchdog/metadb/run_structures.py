@@ -1,17 +1,16 @@
 """The DAG versions of runs, and how sure it is that a run used them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import replace
 from datetime import datetime, timedelta
 
 from ti_watchdog.metadb.batches import Steps
+from ti_watchdog.metadb.dag_runs import Run
 from ti_watchdog.metadb.schema import Schema
 from ti_watchdog.metadb.source import Source
+from ti_watchdog.metadb.structure import DagToday, RunStructure, Structure, Version
+from ti_watchdog.metadb.versions import Record, VersionReader, latest_version
 from ti_watchdog.timestamps import as_utc
-from ti_watchdog.vanished.model import Run
-from ti_watchdog.vanished.read.rows import PackedRows
-from ti_watchdog.vanished.read.versions import Record, VersionReader, latest_version
-from ti_watchdog.vanished.structure import DagToday, RunStructure, Structure, Version
 
 NO_VERSION = "it has no DAG version, as with runs migrated from Airflow 2"
 VERSION_DELETED = "its DAG version was deleted"
@@ -54,15 +53,16 @@ class StructureReader:
         self._versions = VersionReader()
 
     def read(
-        self, source: Source, runs: Sequence[Run], rows: Mapping[int, PackedRows]
+        self, source: Source, runs: Sequence[Run], of_rows: Mapping[int, Set[str]]
     ) -> Steps[dict[int, RunStructure]]:
+        """By `dag_run.id`, like `of_rows`, which has the versions that each run's rows name."""
         if not runs:
             return {}
         if not source.schema.has_versions:
             names = {name for run in runs for name in (run.ref.dag_id, *_parents(run))}
             dags = yield from self._versions.read(source, names)
             return {run.ref.id: _of_airflow_2(source, run, dags) for run in runs}
-        named = {run.ref.id: {*rows[run.ref.id].versions, run.version or ""} - {""} for run in runs}
+        named = {run.ref.id: {*of_rows[run.ref.id], run.version or ""} - {""} for run in runs}
         for run_id, version in _earlier_versions(source, list(named)):
             named[run_id].add(version)
         found = yield from self._versions.read(source, set().union(*named.values()))

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
+from ti_watchdog.errors import UnreadRunError
 from ti_watchdog.metadb.batches import Steps
 from ti_watchdog.metadb.serialized_dags import (
     UNREADABLE,
@@ -25,8 +26,7 @@ from ti_watchdog.metadb.serialized_dags import (
     operators_of,
 )
 from ti_watchdog.metadb.source import Source
-from ti_watchdog.vanished.read.rows import TOO_MANY_VERSIONS, UnreadRunError
-from ti_watchdog.vanished.structure import (
+from ti_watchdog.metadb.structure import (
     Period,
     Structure,
     Task,
@@ -59,6 +59,7 @@ VersionName = tuple[str, str]
 """Its key and its hash. Airflow rewrites a version in place, hence the hash."""
 
 MOST_TASKS_HELD = 250_000
+TOO_MANY_VERSIONS = "its DAG versions have too many different tasks to hold in memory"
 
 LATEST_VERSION = """
 SELECT CONCAT(v.id) FROM dag_version v {join} serialized_dag s ON s.dag_version_id = v.id
