@@ -23,7 +23,7 @@ def render_schema() -> str:
     evidence_types = [view_class(kind).evidence_type for kind in Kind]
     definitions = _definitions(Incident, *evidence_types)
     properties = definitions.pop("Incident")["properties"]
-    properties["id"]["pattern"] = f"^[{''.join(kind[0] for kind in Kind)}]-[0-9a-f]{{20}}$"
+    properties["id"]["pattern"] = f"^[{''.join(kind.letter for kind in Kind)}]-[0-9a-f]{{20}}$"
     for name in ("kind", "status", "confidence"):
         properties[name] = definitions.pop(name.capitalize())
     kinds = {kind.short_name: _of_kind(kind, definitions) for kind in Kind}

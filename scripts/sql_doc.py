@@ -22,10 +22,11 @@ SERVERS = {
 }
 SHOWN_FIRST = ("MySQL", "3.3.1")
 CHAPTERS = {
-    "metadb": "The schema, heartbeats and exposure",
+    "metadb": "The schema, runs, DAGs, heartbeats and exposure",
     "daemon": "Which database it is",
     "vanished": "Lost task instances",
     "triggers": "Orphaned triggers",
+    "incomplete": "Incomplete runs",
     "deadlocks": "Deadlocks and lock waits",
     "doctor": "Only `doctor`",
     "recovery": "Only `recover`",

@@ -111,10 +111,16 @@ class Kind(StrEnum):
     VANISHED = "vanished_task_instance"
     ORPHANED = "orphaned_trigger"
     DEADLOCK = "deadlock"
+    INCOMPLETE = "incomplete_run"
 
     @property
     def short_name(self) -> str:
         return self.partition("_")[0]
+
+    @property
+    def letter(self) -> str:
+        """With which its ids start."""
+        return "r" if self is Kind.INCOMPLETE else self[0]
 
     @property
     def is_event(self) -> bool:
@@ -190,7 +196,7 @@ class Incident(Generic[Evidence]):
     cause: Plain | None = None
     outcome: Plain | None = None
     group: Plain | None = None
-    """What like incidents share: a lost row's run, an orphan's cause, a deadlock's signature."""
+    """What like incidents share: a lost row's run, a deadlock's signature, or else the cause."""
     resolution: Plain | None = None
 
     # The store keeps these six; a check leaves them alone.
@@ -266,4 +272,4 @@ def incident_id(kind: Kind, *what_happened: str | int | None) -> str:
     """
     digest = hashlib.sha256(json.dumps([kind.value, *what_happened]).encode()).hexdigest()
     # The letter keeps YAML and spreadsheets from reading an id as a number.
-    return f"{kind.value[0]}-{digest[:20]}"
+    return f"{kind.letter}-{digest[:20]}"

@@ -30,6 +30,18 @@ class Step(NamedTuple):
     command: str | None
 
 
+class Remedy(NamedTuple):
+    text: str
+    run_on: tuple[str, ...]
+    """The releases of Airflow on which it has been run."""
+
+    def __str__(self) -> str:
+        if not self.run_on:
+            return f"{self.text} This step has not been run on a real Airflow."
+        releases = words.enumerated(self.run_on)
+        return f"{self.text} This step has been run on Airflow {releases}, and on no other release."
+
+
 class Section(NamedTuple):
     """A part of an incident as text. An empty title continues the section before."""
 

@@ -8,7 +8,7 @@ from datetime import datetime
 from fnmatch import fnmatchcase
 from itertools import chain
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 import click
 
@@ -25,6 +25,8 @@ from ti_watchdog.cli.output import AuditProgress, format_for, opened
 from ti_watchdog.config.load import load_settings
 from ti_watchdog.errors import WatchdogError
 from ti_watchdog.incident import Incident
+from ti_watchdog.incomplete.examine import IncompleteAudit
+from ti_watchdog.metadb.dag_runs import RunRef
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.metadb.schema import identify_release
 from ti_watchdog.render.cover import Cover, period_in_words
@@ -34,11 +36,30 @@ from ti_watchdog.triggers.check import OrphanAudit
 from ti_watchdog.vanished.audit import LossAudit
 from ti_watchdog.vanished.read.rows import require_all_read
 from ti_watchdog.view import Fact
-from ti_watchdog.words import aligned, counted, printable
+from ti_watchdog.words import aligned, counted, printable, sentence
 
 FORMATS = ("table", "json", "csv", "html")
 
 UNJUDGED_NAMED = 10
+NOT_EXAMINED = "it is too large to be looked at for undone work"
+
+
+class Audits(NamedTuple):
+    losses: LossAudit
+    orphans: OrphanAudit
+    incomplete: IncompleteAudit
+
+    @property
+    def failures(self) -> list[str]:
+        errors = {"the triggers": self.orphans.error, "incomplete runs": self.incomplete.error}
+        return [f"{what} were not audited: {error}" for what, error in errors.items() if error]
+
+    @property
+    def unjudged(self) -> dict[str, list[RunRef]]:
+        """By the reason. Each run is named once."""
+        named = {run for runs in self.losses.unjudged.values() for run in runs}
+        others = [run for run in self.incomplete.too_large if run not in named]
+        return {**self.losses.unjudged, **({NOT_EXAMINED: others} if others else {})}
 
 
 @click.command("audit")
@@ -63,9 +84,10 @@ def command(
     output: Path | None,
     all_unjudged: bool,
 ) -> None:
-    """Find lost rows in past and present runs, and the triggers that are orphaned now.
+    """Find lost rows and incomplete runs, past and present, and the triggers that are orphaned now.
 
-    Exits with 1 if something is confirmed. What is only suspected does not set the exit code.
+    Exits with 1 if a loss or an orphan is confirmed. An incomplete run, and what is only suspected,
+    does not set the exit code.
     """
     settings = load_settings(config_file, {"database.url": db_url})
     form = form or format_for(output, FORMATS, "table")
@@ -73,7 +95,9 @@ def command(
         with database.reading() as source:
             start = start_of_window(since, source.now)
             release = identify_release(source.schema, settings.airflow.release)
-        losses, orphans, progress = LossAudit(form == "html"), OrphanAudit(), AuditProgress()
+        audits = Audits(LossAudit(form == "html"), OrphanAudit(), IncompleteAudit())
+        losses, orphans, incomplete = audits
+        progress = AuditProgress()
 
         def is_wanted(dag_id: str) -> bool:
             return fnmatchcase(dag_id, dag_glob)
@@ -81,6 +105,7 @@ def command(
         found = chain(
             losses.incidents(database, settings, start, is_wanted, progress.show),
             orphans.incidents(database, settings, is_wanted),
+            incomplete.incidents(database, settings, start, is_wanted),
         )
         name = settings.airflow.name
         incidents = (replace(each, deployment=name) for each in progress.around(found))
@@ -90,7 +115,7 @@ def command(
                 write_html(
                     incidents,
                     out,
-                    cover_of=lambda _: concluded(about, losses, orphans, all_unjudged),
+                    cover_of=lambda _: concluded(about, audits, all_unjudged),
                     graph_of=losses.graphs.get,
                     ui_url=settings.airflow.ui_url,
                     release=str(release),
@@ -98,11 +123,9 @@ def command(
             else:
                 {"table": write_lines, "json": write_json, "csv": write_csv}[form](incidents, out)
             below = out if form == "table" else sys.stderr
-            below.writelines(
-                f"{printable(line)}\n" for line in totals(losses, orphans, all_unjudged)
-            )
-    if orphans.error:
-        raise WatchdogError(f"the triggers were not audited: {orphans.error}")
+            below.writelines(f"{printable(line)}\n" for line in totals(audits, all_unjudged))
+    if audits.failures:
+        raise WatchdogError("; ".join(audits.failures))
     if losses.confirmed or orphans.confirmed:
         raise click.exceptions.Exit(EXIT_FINDINGS)
     require_all_read(losses.unjudged)
@@ -113,13 +136,14 @@ def write_lines(incidents: Iterable[Incident], out: TextIO) -> None:
     has_header = False
     for incident in incidents:
         if not has_header:
-            out.write(f"{'CONFIDENCE':10}  {'CAUSE':24}  FINDING\n")
+            out.write(f"{'CONFIDENCE':10}  {'CAUSE':26}  FINDING\n")
             has_header = True
-        out.write(f"{incident.confidence:10}  {incident.cause:24}  {printable(incident.summary)}\n")
+        out.write(f"{incident.confidence:10}  {incident.cause:26}  {printable(incident.summary)}\n")
     out.write("\n" * has_header)
 
 
-def totals(losses: LossAudit, orphans: OrphanAudit, all_unjudged: bool) -> Iterator[str]:
+def totals(audits: Audits, all_unjudged: bool) -> Iterator[str]:
+    losses, orphans, incomplete = audits
     if losses.lost:
         rows: list[tuple[str, ...]] = [
             (*key, f"{losses.damaged_runs[key]:,}", f"{count:,}")
@@ -133,11 +157,17 @@ def totals(losses: LossAudit, orphans: OrphanAudit, all_unjudged: bool) -> Itera
         rows = [(*key, f"{count:,}") for key, count in sorted(orphans.found.items())]
         yield from aligned([("CAUSE", "CONFIDENCE", "ORPHANS"), *rows])
         yield ""
-    yield from notes(losses, orphans, all_unjudged)
+    if incomplete.found:
+        rows = [(*key, f"{count:,}") for key, count in sorted(incomplete.found.items())]
+        yield from aligned([("DAG", "CAUSE", "INCOMPLETE RUNS"), *rows])
+        yield "`ti-watchdog audit -o audit.html` says what to do about each."
+        yield ""
+    yield from notes(audits, all_unjudged)
 
 
-def notes(losses: LossAudit, orphans: OrphanAudit, all_unjudged: bool) -> Iterator[str]:
-    for reason, runs in losses.unjudged.items():
+def notes(audits: Audits, all_unjudged: bool) -> Iterator[str]:
+    losses, orphans, incomplete = audits
+    for reason, runs in audits.unjudged.items():
         yield f"{counted(len(runs), 'run')} could not be judged in full, each because {reason}:"
         named = runs if all_unjudged else runs[:UNJUDGED_NAMED]
         yield from (f"  {run.dag_id}  {run.run_id}" for run in named)
@@ -152,10 +182,12 @@ def notes(losses: LossAudit, orphans: OrphanAudit, all_unjudged: bool) -> Iterat
         )
     confirmed = losses.confirmed
     suspected = losses.lost.total() - confirmed
+    incomplete_runs = counted(incomplete.runs, "incomplete run")
     yield (
         f"Audited {counted(losses.runs, 'run')} with {counted(losses.rows, 'task instance')}: "
         f"{counted(confirmed, 'lost row')}{f', {suspected:,} suspected' * bool(suspected)}, "
-        f"{counted(orphans.found.total(), 'orphan')}."
+        f"{counted(orphans.found.total(), 'orphan')}"
+        f"{f', {incomplete_runs}' * bool(incomplete.runs)}."
     )
     if not losses.runs:
         yield "No run matched: see --since and --dag."
@@ -168,12 +200,10 @@ def scope(since: datetime | None, dag_glob: str) -> list[Fact]:
     ]
 
 
-def concluded(cover: Cover, losses: LossAudit, orphans: OrphanAudit, all_unjudged: bool) -> Cover:
-    lines = list(notes(losses, orphans, all_unjudged))
-    if orphans.error:
-        lines.append(f"The triggers were not audited: {orphans.error}")
-    if not losses.runs:
+def concluded(cover: Cover, audits: Audits, all_unjudged: bool) -> Cover:
+    lines = [*notes(audits, all_unjudged), *map(sentence, audits.failures)]
+    if not audits.losses.runs:
         return replace(cover, notes=lines, if_empty="No run matches, so nothing was audited")
-    if losses.unjudged or orphans.error:
+    if audits.unjudged or audits.failures:
         return replace(cover, notes=lines, if_empty="No incident in what could be audited")
     return replace(cover, notes=lines, if_empty="No incident", is_conclusive=True)

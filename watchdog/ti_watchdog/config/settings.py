@@ -69,7 +69,8 @@ class DeadlockSettings(Section):
 class VanishedSettings(Section):
     enabled: bool = True
     audit_window: Duration = timedelta(days=7)
-    """The daemon audits the runs of this window at start, and then periodically. 0s: never."""
+    """The daemon audits the runs of this window at start, and then periodically. 0s: never.
+    The check for incomplete runs looks back as far, and as often."""
     audit_interval: PositiveDuration = timedelta(hours=1)
     """The pause between two audits."""
     suspected_expiry: PositiveDuration = timedelta(days=1)
@@ -104,6 +105,12 @@ class TriggerSettings(Section):
     capacity: PositiveInt | None = None
     """Triggers that one triggerer takes. If unset, it is learnt from what each one holds."""
     grace: GraceSettings = GraceSettings()
+
+
+class IncompleteSettings(Section):
+    enabled: bool = True
+    grace: Duration = timedelta(minutes=10)
+    """How long a run must have lacked its DAG, or its DAG version, before that is an incident."""
 
 
 class AirflowSettings(Section):
@@ -177,7 +184,7 @@ class MetricSettings(Section):
 
 class LogSettings(Section):
     lines_per_group: PositiveInt = 10
-    """Lines a minute on stdout for orphans of one cause or deadlocks of one signature. The rest
+    """Lines a minute on stdout for incidents of one cause, or deadlocks of one signature. The rest
     are summed up in one line, and all are stored. Lost rows are never held back."""
 
 
@@ -190,6 +197,7 @@ class Settings(Section):
     vanished: VanishedSettings = VanishedSettings()
     triggers: TriggerSettings = TriggerSettings()
     deadlocks: DeadlockSettings = DeadlockSettings()
+    incomplete: IncompleteSettings = IncompleteSettings()
     incidents: IncidentSettings = IncidentSettings()
     metrics: MetricSettings = MetricSettings()
     log: LogSettings = LogSettings()

@@ -20,6 +20,7 @@ from ti_watchdog.errors import (
     WatchdogError,
     describe_bug,
 )
+from ti_watchdog.incomplete.check import IncompleteCheck
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.store.store import Store
@@ -177,6 +178,7 @@ def build_runners(
     lost_rows = partial(VanishedCheck, settings=settings, reader=reader, catch_up=catch_up)
     audit = partial(AuditCheck, settings=settings, reader=reader, catch_up=catch_up)
     orphans = partial(TriggerCheck, settings=settings)
+    incomplete_runs = partial(IncompleteCheck, settings=settings, structures=reader.structures)
     kinds = (
         CheckKind("vanished", settings.vanished.enabled, lost_rows, exposure=exposure),
         CheckKind("triggers", settings.triggers.enabled, orphans, exposure=exposure),
@@ -186,6 +188,7 @@ def build_runners(
             lambda database: DeadlockCheck(database, settings),
             reads_airflow=False,
         ),
+        CheckKind("incomplete", settings.incomplete.enabled, incomplete_runs),
         CheckKind("audit", has_audit, audit),
     )
     runners = []

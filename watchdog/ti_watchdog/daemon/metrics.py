@@ -15,6 +15,7 @@ from ti_watchdog.daemon import exposure
 from ti_watchdog.deadlocks import metrics as deadlock_metrics
 from ti_watchdog.delivery import sinks
 from ti_watchdog.errors import StateError
+from ti_watchdog.incomplete import metrics as incomplete_metrics
 from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.triggers import metrics as trigger_metrics
 from ti_watchdog.vanished import metrics as vanished_metrics
@@ -50,6 +51,7 @@ CATALOG: tuple[Metric, ...] = (
     *vanished_metrics.METRICS,
     *trigger_metrics.METRICS,
     *deadlock_metrics.METRICS,
+    *incomplete_metrics.METRICS,
     *exposure.METRICS,
     *sinks.METRICS,
     CHECK_STATE,
@@ -108,6 +110,7 @@ class WatchdogCollector(Collector):
                 },
                 **vanished_metrics.from_store(store),
                 **trigger_metrics.from_store(store),
+                **incomplete_metrics.from_store(store),
                 **sinks.from_store(store),
             }
             return {**self._last_stored, STATE_UP: {(): 1}}

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import NamedTuple
@@ -117,6 +117,8 @@ class Run:
     began_on_airflow_2: bool = False
     is_test: bool = False
     """Airflow 3 made it for `dags test`. Airflow 2 does not say."""
+    decided_at: datetime | None = field(default=None, compare=False)
+    """When the scheduler last began to look at it, which it does at each of its loops."""
 
     @property
     def has_lost_its_version(self) -> bool:
@@ -149,6 +151,7 @@ def read_runs(source: Source, ids: Collection[int]) -> list[Run]:
     columns = (
         schema.logical_date,
         *("start_date", "end_date", "updated_at", "queued_at", optional("created_at")),
+        "last_scheduling_decision",
         *("state", "run_type", optional("clear_number"), optional("triggered_by")),
         "created_dag_version_id" if schema.has_versions else "dag_hash",
         f"CASE WHEN {optional('bundle_version')} IS NOT NULL THEN 'pinned' END",
@@ -159,9 +162,10 @@ def read_runs(source: Source, ids: Collection[int]) -> list[Run]:
 
 
 def _run(record: str, schema: Schema) -> Run:
-    *fields, run, dag_id, run_id = record.split(FIELD, 14)
-    logical, start, end, updated, queued, created = (as_utc(each or None) for each in fields[:6])
-    state, run_type, clears, triggered_by, version, is_pinned = fields[6:]
+    *fields, run, dag_id, run_id = record.split(FIELD, 15)
+    dates = (as_utc(each or None) for each in fields[:7])
+    logical, start, end, updated, queued, created, decided = dates
+    state, run_type, clears, triggered_by, version, is_pinned = fields[7:]
     # `dags test` passes the logical date off as the start.
     true_start = None if start == logical and not queued else start
     born = min(filter(None, (created, queued, true_start)), default=None)
@@ -177,6 +181,7 @@ def _run(record: str, schema: Schema) -> Run:
         # Airflow 3 says who triggered each run of its own, and leaves migrated ones blank.
         began_on_airflow_2=not (schema.has_versions and (version or triggered_by)),
         is_test=triggered_by == "TEST",
+        decided_at=decided,
     )
 
 

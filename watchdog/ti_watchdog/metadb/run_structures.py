@@ -112,7 +112,7 @@ def _of_airflow_2(source: Source, run: Run, dags: Mapping[str, Record]) -> RunSt
         return RunStructure(unjudged=DAG_UNREADABLE)
     as_today = RunStructure((Version(structure, record.updated_at),), structure)
     if record.dag_hash == run.version:
-        return as_today
+        return replace(as_today, tied=as_today.versions[0])
     if run.version is None and record.updated_at <= (run.ended_at or record.updated_at):
         return replace(as_today, presumed=NO_HASH)
     return RunStructure((), structure, DAG_CHANGED)
@@ -148,27 +148,30 @@ def _by_versions(
     run: Run, named: set[str], found: Mapping[str, Record], outdated: set[str]
 ) -> RunStructure | None:
     records = [found[key] for key in named if key in found]
-    versions = []
+    versions = {}
     for record in sorted(records, key=lambda each: (each.created_at, each.key)):
         if record.structure:
             is_rewritten = record.updated_at - (record.created_at or record.updated_at)
             changed_at = record.updated_at if is_rewritten > timedelta(seconds=1) else None
-            versions.append(Version(record.structure, changed_at))
+            versions[record.key] = Version(record.structure, changed_at, record.created_at)
     if not records:
         return None
-    current = versions[-1].structure if versions else None
+    newest = next(reversed(versions.values()), None)
+    current = newest.structure if newest else None
     if len(versions) < len(named):
         reason = _why_no_version(run) if len(records) < len(named) else DAG_UNREADABLE
         return RunStructure((), current, reason, frozenset(named))
     # Airflow 3 can give a migrated run's rows a version, and not add that version's tasks.
     presumed = _why_no_version(run) if run.began_on_airflow_2 else None
+    tied = versions.get(run.version or "") if run.is_pinned else newest
     return RunStructure(
-        tuple(versions),
+        tuple(versions.values()),
         current,
         VERSION_DELETED if run.has_lost_its_version else None,
         frozenset(named),
         presumed=TEST_RUN if run.is_test else presumed,
         may_have_moved_on=len(named) > 1 or (named <= outdated and not run.is_pinned),
+        tied=tied if run.version and not run.is_test else None,
     )
 
 

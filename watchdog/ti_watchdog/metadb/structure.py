@@ -133,7 +133,8 @@ Period = tuple[float, float]
 @dataclass(frozen=True, slots=True)
 class Structure:
     tasks: Mapping[str, Task]
-    has_timeout: bool
+    timeout: float
+    """The seconds that a run may take, or 0 for no limit."""
     dynamic_tasks: frozenset[str]
     """Those that may need more than one row."""
     producers: frozenset[str]
@@ -167,6 +168,7 @@ class Version:
     structure: Structure
     changed_at: datetime | None = None
     """When the same record last took a new structure. None if it never has."""
+    created_at: datetime | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,6 +188,8 @@ class RunStructure:
     is_subdag: bool = False
     may_have_moved_on: bool = False
     """It may have used another version too, which only a lost row named."""
+    tied: Version | None = None
+    """The version by which the scheduler judges the run, if that is certain."""
 
     @property
     def names_every_task(self) -> bool:
@@ -201,6 +205,11 @@ class RunStructure:
     @property
     def producers(self) -> set[str]:
         return {name for each in self.distinct for name in each.producers}
+
+    def was_added(self, task_id: str) -> bool:
+        """Whether the run began without the task, and is now tied to a version that has it."""
+        has_it = self.tied is not None and task_id in self.tied.structure.tasks
+        return has_it and task_id not in self.versions[0].structure.tasks
 
     def producers_of(self, task_ids: Collection[str]) -> set[str]:
         forms = (each.tasks.get(name) for each in self.distinct for name in task_ids)

@@ -102,7 +102,7 @@ class DagParser:
         dynamic = frozenset(name for name, task in tasks.items() if task.is_mapped or task.loop)
         return Structure(
             tasks,
-            bool(dag.get("dagrun_timeout")),
+            float(_plain(dag.get("dagrun_timeout")) or 0),
             dynamic,
             frozenset(name for each in dynamic for name in producers(tasks[each].length)),
             dict(self._subdags(operators)),

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, assert_never
 from ti_watchdog import words
 from ti_watchdog.deadlocks.view import DeadlockView
 from ti_watchdog.incident import WORK_GONE_WRONG, Confidence, Incident, Kind, Status, Work
+from ti_watchdog.incomplete.view import IncompleteView
 from ti_watchdog.timestamps import as_utc
 from ti_watchdog.triggers.model import OrphanCause
 from ti_watchdog.triggers.view import OrphanView
@@ -19,6 +20,7 @@ from ti_watchdog.vanished.view import LossView
 from ti_watchdog.view import IncidentView, Section, Step
 
 RUNBOOKS = "docs/runbooks.md"
+IS_OVER = "an-incident-that-is-over"
 
 BY_OUTCOME: dict[str | None, str] = {
     Outcome.SILENT_SUCCESS: "airflowrunsucceededwithlostwork",
@@ -45,6 +47,8 @@ def view_class(kind: Kind) -> type[IncidentView[Any]]:
             return OrphanView
         case Kind.DEADLOCK:
             return DeadlockView
+        case Kind.INCOMPLETE:
+            return IncompleteView
     assert_never(kind)  # A kind that is left out above fails `make lint`.
 
 
@@ -96,6 +100,8 @@ def _section(incident: Incident) -> str:
             return _of_an_orphan(incident)
         case Kind.DEADLOCK:
             return "a-deadlock"
+        case Kind.INCOMPLETE:
+            return IS_OVER if incident.status is Status.RESOLVED else "airflowrunincomplete"
     assert_never(incident.kind)
 
 
@@ -106,7 +112,7 @@ def _of_a_loss(incident: Incident) -> str:
     if work == Work.RUNNING:
         return "work-that-is-under-way"
     if incident.status is Status.RESOLVED or incident.outcome == Outcome.RECREATED:
-        return "an-incident-that-is-over"
+        return IS_OVER
     if incident.confidence is Confidence.SUSPECTED:
         return "a-suspected-loss"
     return BY_OUTCOME.get(incident.outcome, "airflowtaskinstancevanished")
@@ -114,7 +120,7 @@ def _of_a_loss(incident: Incident) -> str:
 
 def _of_an_orphan(incident: Incident) -> str:
     if incident.status is Status.RESOLVED:
-        return "an-incident-that-is-over"
+        return IS_OVER
     if incident.cause == OrphanCause.STALLED_TRIGGERER:
         return "airflowtriggererstalled"
     if incident.cause in LEFTOVERS:

@@ -8,15 +8,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
-from typing import NamedTuple
 
 from ti_watchdog import words
 from ti_watchdog.incident import Incident, Status
 from ti_watchdog.timestamps import as_utc
 from ti_watchdog.triggers.evidence import OrphanEvidence
 from ti_watchdog.triggers.model import CLEARED, Doubt, OrphanCause, WaitReason
-from ti_watchdog.view import CLOCK_TOLERANCE, Fact, IncidentView, Moment, job_facts, known
-from ti_watchdog.words import enumerated
+from ti_watchdog.view import CLOCK_TOLERANCE, Fact, IncidentView, Moment, Remedy, job_facts, known
 
 OVER = "Nothing is left to do: the condition has cleared."
 
@@ -55,18 +53,6 @@ FINDINGS: dict[str | None, str] = {
     Doubt.MAY_START_IT: "{task} was not in its DAG version, and a triggerer had failed, "
     "perhaps over trigger {id}",
 }
-
-
-class Remedy(NamedTuple):
-    text: str
-    run_on: tuple[str, ...]
-    """The releases of Airflow on which it has been run."""
-
-    def __str__(self) -> str:
-        if not self.run_on:
-            return f"{self.text} This step has not been run on a real Airflow."
-        releases = enumerated(self.run_on)
-        return f"{self.text} This step has been run on Airflow {releases}, and on no other release."
 
 
 ALL_TRIED = ("2.11.2", "3.1.7", "3.3.1")

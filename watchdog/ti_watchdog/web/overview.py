@@ -116,6 +116,7 @@ class Summary:
         self.undone = count(Kind.VANISHED, ShownStatus.UNDONE)
         self.acknowledged = count(Kind.VANISHED, Status.ACKNOWLEDGED)
         self.orphaned = count(Kind.ORPHANED, Status.OPEN)
+        self.incomplete = count(Kind.INCOMPLETE, Status.OPEN)
         last_day = Filter(kind=[Kind.DEADLOCK], since=now - timedelta(days=1))
         self.deadlocks = search.count(store, last_day)
 
@@ -124,7 +125,8 @@ class Summary:
         if self.rows[Damage.LOST_WORK]:
             return "open"
         has_lost_records = self.rows[Damage.LOST_RECORD]
-        wants_a_look = has_lost_records or self.undone or self.suspected or self.orphaned
+        others = self.undone, self.suspected, self.orphaned, self.incomplete
+        wants_a_look = has_lost_records or any(others)
         is_partly_blind = self._coverage.failing or not self._coverage.has_judged_every_run
         return "warn" if wants_a_look or is_partly_blind else "resolved"
 
@@ -139,6 +141,8 @@ class Summary:
             return "Whether anything is lost is not known"
         if self.orphaned:
             return f"{words.counted(self.orphaned, 'orphaned trigger')} may be holding up work"
+        if count := self.incomplete:
+            return f"{words.counted(count, 'run')} {words.is_or_are(count)} incomplete"
         if unjudged := self._coverage.unjudged.total:
             runs = words.counted(unjudged, "run")
             return f"No loss of work is known, but {runs} could not be judged"
@@ -160,6 +164,12 @@ class Summary:
             Tile(self.acknowledged, "acknowledged loss", "kind=vanished&status=acknowledged", None),
             Tile(
                 self.orphaned, "orphaned trigger", "kind=orphaned&status=open", doubt(Kind.ORPHANED)
+            ),
+            Tile(
+                self.incomplete,
+                "incomplete run",
+                "kind=incomplete&status=open",
+                doubt(Kind.INCOMPLETE),
             ),
             Tile(
                 self.deadlocks,

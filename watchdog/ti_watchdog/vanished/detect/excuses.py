@@ -214,7 +214,7 @@ def _since_the_end(case: Case, key: Key, ended_at: datetime) -> Excuse:
         return MAYBE_CLEANED if case.remembered(key) else AGED_OUT
     is_unlikely = _needs_two_filters(case, key)
     if case.ended_deferred(key) and not _was_marked_since(case, key):
-        has_timeout = case.structure.current and case.structure.current.has_timeout
+        has_timeout = case.structure.current and case.structure.current.timeout
         child_never_ran = any(child.state == NO_STATE for child in _children(case, key))
         is_lost = child_never_ran or (is_unlikely and not has_timeout)
         return None if is_lost else MAYBE_CLEANED

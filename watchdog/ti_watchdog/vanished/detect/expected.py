@@ -245,7 +245,9 @@ class _Witness:
         if not all(each.runs_on(key.task_id, self._run.logical_date) for each in having_it):
             return
         if not forms[0]:
-            self._expectation.unjudged = ADDED_LATER
+            # In a green run it is the check for incomplete runs that says so.
+            if not (self._run.state == "success" and self._structure.was_added(key.task_id)):
+                self._expectation.unjudged = ADDED_LATER
             return
         claim = IN_EVERY_VERSION if all(forms) else IN_FIRST_VERSION
         if self._rewritten_at and not (self._indexes or self._run.began_on_airflow_2):

@@ -177,7 +177,7 @@ class Aftermath:
     def _can_never_end(self) -> bool:
         """Airflow fails a run that cannot go on, unless a waiting task has a limit."""
         structure = self.case.structure.current
-        if self.case.run.state != "running" or not structure or structure.has_timeout:
+        if self.case.run.state != "running" or not structure or structure.timeout:
             return False
         unfinished = {name for name, states in self._states.items() if states.keys() - FINISHED}
         return unfinished <= self._blocked and any(self._tasks[n].has_limit for n in unfinished)

@@ -1,0 +1,1 @@
+"""Explains runs that are green without their work, red with no failed task, or can never end."""
