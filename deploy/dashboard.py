@@ -273,6 +273,23 @@ def losses():
     )
 
 
+def incomplete_runs():
+    yield number(
+        "Incomplete runs",
+        "Green without their work, red with no failed task, or unable to end, with no row lost. "
+        "These do not page.",
+        "sum(max by (cause) (@incomplete_runs))"
+        ' and on () @check_state{check="incomplete", state="ok"} == 1',
+        "orange",
+    )
+    yield graph(
+        "Incomplete runs by cause",
+        "`ti-watchdog incidents list --kind incomplete` names each run.",
+        query("max by (cause) (@incomplete_runs)", "{{cause}}"),
+        width=21,
+    ).height(5)
+
+
 def triggers():
     yield graph(
         "Orphans by cause",
@@ -445,6 +462,7 @@ def build():
     rows = {
         "Is anything lost now?": lost_now,
         "Losses": losses,
+        "Incomplete runs": incomplete_runs,
         "Triggers": triggers,
         "Deadlocks and locks": deadlocks,
         "The watchdog's health and cost": own_health,

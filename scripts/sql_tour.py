@@ -40,6 +40,7 @@ def tour(database: Database, state_dir: Path) -> None:
         _large_run(airflow, watch)
         _recovery(airflow, watch)
         _without_the_versions(watch)
+        _incomplete_runs(airflow, watch)
         _orphans(airflow, watch)
         _deferrals_that_do_not_move(airflow, watch)
         if database.server.dialect != "sqlite":
@@ -142,6 +143,15 @@ def _without_the_versions(watch: Watch) -> None:
             columns = {k: v for k, v in source.schema.columns.items() if k != "dag_version"}
             source.schema = replace(source.schema, columns=columns)
             latest_version(source, "chain")
+
+
+def _incomplete_runs(airflow: Airflow, watch: Watch) -> None:
+    watch.poll("incomplete")
+    run = airflow.start_run("chain")
+    run.set("wait", "running")
+    run.set("wait", "removed")
+    run.finish()
+    watch.poll("incomplete", "incomplete")
 
 
 def _orphans(airflow: Airflow, watch: Watch) -> None:

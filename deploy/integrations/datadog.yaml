@@ -11,6 +11,7 @@ instances:
       - unsettled_task_instances
       - vanished_task_instances
       - orphaned_triggers
+      - incomplete_runs
       - check_state
       - undelivered_changes
       - dropped_messages

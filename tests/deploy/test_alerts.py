@@ -304,6 +304,15 @@ STORIES = {
         ],
         {4: [], range(5, 20): ['alertname="AirflowTriggererStalled"'], 26: []},
     ),
+    "incomplete runs warn once for each cause, through a restart, and end": (
+        [
+            *watchdog(),
+            series("incomplete_runs", "0x4 2x4 stale", cause="dag_gone"),
+            series("incomplete_runs", "_x11 0 2x7 0x20", "b", cause="dag_gone"),
+            series("incomplete_runs", "0x40", "b", cause="task_never_ran"),
+        ],
+        {4: [], range(5, 20): ['alertname="AirflowRunIncomplete", cause="dag_gone"'], 26: []},
+    ),
     "a long lock wait fires and ends": (
         [*watchdog(), series("oldest_lock_wait_seconds", "0x4 45 0x20")],
         {4: [], 5: ['alertname="AirflowLongLockWait"'], 11: []},

@@ -50,7 +50,7 @@ class RunTruth:
         self._seen = set()
         self._logged = set()
         self._results = 0
-        self._has_met_a_clean_up = self._was_at_rest_for_a_clean_up = False
+        self.has_met_a_clean_up = self._was_at_rest_for_a_clean_up = False
         self._is_seen_since_a_clean_up = True
         self._is_producer_in_doubt = False
 
@@ -78,7 +78,7 @@ class RunTruth:
         if self.run.state == "running":
             return
         # Nothing says when it had ended, so it may have been at rest for any clean-up.
-        self._was_at_rest_for_a_clean_up |= self._has_met_a_clean_up
+        self._was_at_rest_for_a_clean_up |= self.has_met_a_clean_up
         if self.run.airflow.release < "3.2":
             self._logged.clear()  # Its earlier events can no longer be told from a namesake's.
             if self.run.tables.dialect == "sqlite":
@@ -87,7 +87,7 @@ class RunTruth:
     def cleaned_up(self, cut_off):
         """With no `cut_off` the clean-up was for another DAG."""
         run = self.run
-        self._has_met_a_clean_up = True
+        self.has_met_a_clean_up = True
         self._is_seen_since_a_clean_up = False
         self._was_at_rest_for_a_clean_up |= run.state != "running"
         self.is_unwatched_change |= run.state != "running"

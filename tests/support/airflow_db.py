@@ -324,7 +324,9 @@ class Run:
         if state in ("running", "deferred", *FINAL) and state != "removed":
             row.started = row.started or now
         row.state, row.trigger_id = state, columns.pop("trigger_id", None)
-        self._update(task, index, end_date=now if state in FINAL else None, **columns)
+        if state != "removed":
+            columns = {"end_date": now if state in FINAL else None, **columns}
+        self._update(task, index, **columns)
         if state in LOGGED and self._logs(state):
             self.airflow.log(
                 state,
@@ -421,6 +423,17 @@ class Run:
         self._next_try(task, index, "up_for_retry")
 
     @committed
+    def fail_a_try(self, task, index=-1):
+        """As `retry`, with the date and the event of the try's end."""
+        airflow, tried = self.airflow, self.rows[task, index].try_number
+        if airflow.is_2 or airflow.release >= "3.2":
+            event = "failed" if airflow.is_2 else "up_for_retry"
+            row = {"task_id": task, "map_index": index, "try_number": tried}
+            airflow.log(event, **self.name, **row, execution_date=self.logical_date)
+        self._update(task, index, end_date=airflow.now())
+        self.retry(task, index)
+
+    @committed
     def mark(self, task, state, index=-1):
         """As a person does: no try is made, and no task logs it."""
         row, now = self.rows[task, index], self.airflow.now()
@@ -493,6 +506,52 @@ class Run:
         self._update_run(state, end_date=self.airflow.now())
 
     @committed
+    def give_up(self):
+        """The scheduler finds no task that can start."""
+        self._end_after_a_look("failed", self.airflow.now())
+
+    @committed
+    def time_out(self):
+        """Before Airflow 3.3 that passes over the rows with no state."""
+        looked_at = self._last_look()
+        for (task, index), row in self.rows.items():
+            if row.state not in FINAL and (row.state or self.airflow.release >= "3.3"):
+                row.state, row.trigger_id = "skipped", None
+                self._update(task, index)
+        self._end_after_a_look("failed", looked_at)
+
+    @committed
+    def mark_run(self, state):
+        """Through the REST API, which Airflow 2.7 does not log."""
+        airflow, looked_at = self.airflow, self._last_look()
+        if airflow.release != "2.7.3":
+            airflow.log(
+                "api.update_dag_run_state" if airflow.is_2 else "patch_dag_run", **self.name
+            )
+        for (task, index), row in self.rows.items():
+            if airflow.is_2 and state == "success":
+                if task in airflow.versions[self.dag_id].tasks:
+                    self.mark(task, state, index)
+            elif row.state in ("running", "deferred"):
+                self.mark(task, state, index)
+            elif row.state not in FINAL and (row.state or airflow.release != "2.7.3"):
+                self.mark(task, "skipped", index)
+        self._end_after_a_look(state, looked_at)
+
+    def _last_look(self):
+        """Of a live scheduler. After the last change it would have scheduled something."""
+        if any(row.state not in (None, *FINAL) for row in self.rows.values()):
+            return self.airflow.now() - timedelta(seconds=0.5)
+        sql = (
+            "SELECT MAX(updated_at) FROM task_instance WHERE dag_id = :dag_id AND run_id = :run_id"
+        )
+        changed_at = as_utc(self.tables.execute(sql, **self.name).scalar())
+        return changed_at and changed_at - timedelta(milliseconds=1)
+
+    def _end_after_a_look(self, state, looked_at):
+        self._update_run(state, end_date=self.airflow.now(), last_scheduling_decision=looked_at)
+
+    @committed
     def delete(self):
         self.tables.delete("dag_run", id=self.id)
         self.airflow.log("delete_dag_run", **self.name)
@@ -515,12 +574,15 @@ class Run:
             if row.state not in (None, "up_for_retry"):
                 self._archive(task, index, row, "retry")
                 row.id, row.state, row.trigger_id = self.tables.uuid(), state, None
-                row.try_number += 1
+                row.try_number, row.started = row.try_number + 1, None
                 self.tables.insert("task_instance", **self._columns(task, index, row))
             return
         if self.tables.columns("task_instance_history") and row.recorded_try < row.try_number:
             columns = self._columns(task, index, row) | {"task_instance_id": row.id}
-            columns["start_date"] = row.started
+            columns |= {
+                "start_date": row.started,
+                "state": row.state if row.state in FINAL else "failed",
+            }
             del columns["id"]
             self.tables.insert("task_instance_history", **columns)
             row.recorded_try = row.try_number

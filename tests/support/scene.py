@@ -69,7 +69,10 @@ def build_scene(database, directory):
     wide.cascade("snapshot")
     wide.succeed(*SHARDS[:40])
     large.cascade(SHARDS[400])
-    watch.poll("vanished", "triggers", "triggers")
+    forced = airflow.start_run("daily_sales", "acme_forced")
+    forced.succeed("extract_orders", "wait_for_rates", "clean_orders", "build_ledger")
+    forced.finish()
+    watch.poll("vanished", "triggers", "triggers", "incomplete", "incomplete")
     (deadlock,) = explain_text(STATUS)
     commit(watch.store, [replace(deadlock, detected_at=utc_now())])
     by_run = {each.run_id: each for each in watch.incidents()}
@@ -80,6 +83,7 @@ def build_scene(database, directory):
         "wide": by_run[wide.run_id],
         "orphan": next(each for each in watch.incidents(Kind.ORPHANED) if not each.task_id),
         "deadlock": watch.only(Kind.DEADLOCK),
+        "incomplete": watch.only(Kind.INCOMPLETE),
     }
     watch.close()
     airflow.tables.close()
@@ -140,7 +144,8 @@ def commit(store, incidents, now=None, **more):
 @contextlib.contextmanager
 def serving(url, directory, checks=(), **sections):
     """The daemon in this process, with only these checks. Yields it, with `url` and `lines`."""
-    settings = {name: {"enabled": name in checks} for name in ("vanished", "triggers", "deadlocks")}
+    every_check = "vanished", "triggers", "deadlocks", "incomplete"
+    settings = {name: {"enabled": name in checks} for name in every_check}
     settings |= {"database": {"url": url}, "state": {"dir": directory}, **sections}
     settings["http"] = {"listen": "127.0.0.1:0", **sections.get("http", {})}
     lines = []

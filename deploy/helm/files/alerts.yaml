@@ -359,6 +359,24 @@ groups:
             {{ range printf "job:airflow_watchdog_runbooks:info{cluster=%q, namespace=%q, job=%q}" $labels.cluster $labels.namespace $labels.job | query -}}
             {{ .Labels.url }}{{ else }}docs/runbooks.md{{ end }}#airflowlostworknotredone
 
+      # The window bridges a restart that loses the state, after which the runs are found anew.
+      - alert: AirflowRunIncomplete
+        expr: |
+          max by (cluster, namespace, job, cause) (
+            max_over_time(airflow_watchdog_incomplete_runs{job=~".+"}[5m])
+          ) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: Runs are green without their work, red with no failed task, or can never end.
+          description: >-
+            {{ $value }} run(s) are incomplete, with the cause {{ $labels.cause }}.
+            Run `ti-watchdog incidents list --kind incomplete --status open` to see which.
+          deployment: *deployment
+          runbook_url: >-
+            {{ range printf "job:airflow_watchdog_runbooks:info{cluster=%q, namespace=%q, job=%q}" $labels.cluster $labels.namespace $labels.job | query -}}
+            {{ .Labels.url }}{{ else }}docs/runbooks.md{{ end }}#airflowrunincomplete
+
   - name: ti-watchdog.health
     interval: 30s
     rules:

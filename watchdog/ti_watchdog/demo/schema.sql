@@ -2,7 +2,10 @@
 PRAGMA journal_mode = WAL;
 CREATE TABLE alembic_version (version_num TEXT);
 INSERT INTO alembic_version VALUES ('d2f4e1b3c5a7');
-CREATE TABLE dag (dag_id TEXT PRIMARY KEY, max_active_runs INTEGER, is_paused BOOLEAN);
+CREATE TABLE dag (
+    dag_id TEXT PRIMARY KEY, max_active_runs INTEGER, is_paused BOOLEAN, last_parsed_time TEXT,
+    has_import_errors BOOLEAN
+);
 CREATE TABLE serialized_dag (
     dag_version_id TEXT PRIMARY KEY, dag_id TEXT, dag_hash TEXT, data TEXT, data_compressed BLOB,
     created_at TEXT, last_updated TEXT
@@ -11,7 +14,8 @@ CREATE TABLE dag_run (
     id INTEGER PRIMARY KEY AUTOINCREMENT, dag_id TEXT, run_id TEXT, state TEXT, run_type TEXT,
     logical_date TEXT, queued_at TEXT, start_date TEXT, end_date TEXT, created_at TEXT,
     updated_at TEXT, created_dag_version_id TEXT, triggering_user_name TEXT,
-    data_interval_end TEXT,
+    data_interval_end TEXT, last_scheduling_decision TEXT, run_after TEXT, bundle_version TEXT,
+    triggered_by TEXT, clear_number INTEGER,
     UNIQUE (dag_id, run_id)
 );
 CREATE TABLE "trigger" (
@@ -29,7 +33,7 @@ CREATE TABLE task_instance (
 );
 CREATE TABLE task_instance_history (
     dag_id TEXT, run_id TEXT, task_id TEXT, map_index INTEGER, try_number INTEGER,
-    dag_version_id TEXT
+    dag_version_id TEXT, state TEXT, start_date TEXT
 );
 CREATE TABLE log (
     id INTEGER PRIMARY KEY AUTOINCREMENT, dttm TEXT, event TEXT, dag_id TEXT, run_id TEXT,

@@ -43,6 +43,8 @@ SEQUELS: dict[str | None, str] = {
 OVER = "Take no step for this incident: it is over."
 NAMED_IN_A_SENTENCE = 3
 
+TRIED_ON = ("2.11.2", "3.1.7", "3.3.1", "3.4.1")
+
 ADVICE: dict[str, tuple[str | Remedy, ...]] = {}
 
 
