@@ -62,7 +62,8 @@ http:
 
 vanished:
   enabled: true
-  # The daemon audits the runs of this window at start, and then periodically. 0s: never.
+  # The daemon audits the runs of this window at start, and then periodically. 0s: never. The check
+  # for incomplete runs looks back as far, and as often.
   audit_window: 7d
   # The pause between two audits.
   audit_interval: 1h
@@ -105,6 +106,11 @@ deadlocks:
   # A lock wait of this age is logged, with the statement that blocks it.
   long_lock_wait: 2s
 
+incomplete:
+  enabled: true
+  # How long a run must have lacked its DAG, or its DAG version, before that is an incident.
+  grace: 10m
+
 incidents:
   # Incidents that are dealt with, as ID:suspected, ID:record_only or ID:confirmed. An id alone
   # covers only a suspicion. An entry covers the first occurrence; if the row is lost again the
@@ -116,7 +122,7 @@ metrics:
   max_label_values: 100
 
 log:
-  # Lines a minute on stdout for orphans of one cause or deadlocks of one signature. The rest are
+  # Lines a minute on stdout for incidents of one cause, or deadlocks of one signature. The rest are
   # summed up in one line, and all are stored. Lost rows are never held back.
   lines_per_group: 10
 
@@ -139,6 +145,7 @@ export:
     - vanished_task_instance
     - orphaned_trigger
     - deadlock
+    - incomplete_run
     timeout: 10s
     # Sent as a bearer token.
     token: null
@@ -152,6 +159,7 @@ export:
     - vanished_task_instance
     - orphaned_trigger
     - deadlock
+    - incomplete_run
     timeout: 10s
 
 # How long resolved incidents are kept. None is dropped while it has work left to do.

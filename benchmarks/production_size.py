@@ -22,6 +22,7 @@ from benchmarks.measuring import (
 from tests.support.airflow_db import Airflow
 from tests.support.history import ROWS_PER_RUN, History
 from tests.support.large import rows_read
+from ti_watchdog.incident import Kind
 
 BASELINE = "SELECT dag_id, run_id, COUNT(*) FROM task_instance GROUP BY dag_id, run_id"
 SAMPLES = 41
@@ -44,8 +45,8 @@ class Cost(NamedTuple):
 
 
 def measure_polls(history, label, samples=SAMPLES):
-    """Medians. A poll is all three checks, one after the other, with their writes to the store."""
-    airflow, alone = history.airflow, []
+    """Medians. A poll is all four checks, one after the other, with their writes to the store."""
+    airflow, alone, incomplete = history.airflow, [], []
     history.analyse()
     # The interval sets how many polls review the deferrals.
     with polled_by_hand(airflow.database.reader_url, poll={"interval": "5s"}) as watch:
@@ -53,6 +54,7 @@ def measure_polls(history, label, samples=SAMPLES):
         def poll():
             alone.append(seconds_of(watch.poll))
             watch.poll("triggers", "deadlocks")
+            incomplete.append(seconds_of(lambda: watch.poll("incomplete")))
 
         def cost_of(work):
             before = rows_read(airflow, watch)
@@ -60,11 +62,13 @@ def measure_polls(history, label, samples=SAMPLES):
             return Cost(rows_read(airflow, watch) - before, seconds)
 
         first, polls, baselines = cost_of(poll), [], []
+        while not watch.store.saved("incomplete", "swept"):  # Like the audit, it is no poll's work.
+            watch.poll("incomplete")
         for _ in range(samples):
             history.step()
             polls.append(cost_of(poll))
             baselines.append(cost_of(lambda: airflow.sql(BASELINE)))
-        assert not watch.incidents()
+        assert not watch.incidents() + watch.incidents(Kind.INCOMPLETE)
     poll_cost, baseline = (
         Cost(*map(median, zip(*costs, strict=True))) for costs in (polls, baselines)
     )
@@ -73,6 +77,12 @@ def measure_polls(history, label, samples=SAMPLES):
     print(f"  the mean, which counts the reviews of deferrals: {mean_cost}")
     print(f"  of the median, the check for lost rows: {median(alone) * 1000:,.1f} ms")
     print(f"  baseline: {baseline}", flush=True)
+    added = mean(incomplete[1:])
+    share = added / (mean_cost.seconds - added)
+    measured = f"{added * 1000:,.1f} ms, {share:.1%}"
+    report(
+        f"The check for incomplete runs, {label}", "adds a tenth at most", measured, share <= 0.1
+    )
     return poll_cost, baseline
 
 

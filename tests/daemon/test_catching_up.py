@@ -32,7 +32,8 @@ def damaged(stage):
 
     def build(**settings):
         quiet = {"enabled": False}
-        airflow, watch = stage("sqlite", triggers=quiet, deadlocks=quiet, **settings)
+        others = dict.fromkeys(("triggers", "deadlocks", "incomplete"), quiet)
+        airflow, watch = stage("sqlite", **others, **settings)
         run = airflow.start_run("chain")
         run.cascade("wait")
         run.finish()

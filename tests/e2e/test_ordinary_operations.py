@@ -31,7 +31,8 @@ def may_be_suspected(watchdog):
     """Fails a test that raises an incident, unless the test lists the row here as suspected."""
 
     def logged():
-        return watchdog.incidents(LOST) + watchdog.incidents("orphaned_trigger")
+        kinds = LOST, "orphaned_trigger", "incomplete_run"
+        return [each for kind in kinds for each in watchdog.incidents(kind)]
 
     before, allowed = {(each["id"], each["occurrence"]) for each in logged()}, []
     yield allowed

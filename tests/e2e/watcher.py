@@ -29,6 +29,8 @@ class Watcher(Daemon):
     def catch_up(self):
         self.settle("vanished")
         self.settle("triggers")
+        for _ in range(4):  # It rests for five polls in six, and then needs two.
+            self.settle("incomplete")
 
     def incidents(self, kind):
         """Each incident as it was last logged."""

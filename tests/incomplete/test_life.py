@@ -291,6 +291,23 @@ def test_a_poll_reads_a_tenth_of_what_the_check_for_lost_rows_does(airflow_on, w
     assert costs["incomplete"] < costs["vanished"] / 10
 
 
+def test_most_polls_rest_but_not_while_a_run_waits_or_after_a_failure(stage):
+    airflow, watch = stage("sqlite", poll={"interval": "5s"})
+    run = begin(airflow)
+    watch.poll("incomplete", "incomplete")
+    run.finish()
+
+    def fail(sent, statement):
+        if "task_instance" in statement:
+            raise UnpermittedError("no")
+
+    with queries(fail):
+        failures = [bool(watch.runners["incomplete"].run()) for _ in range(7)]
+
+    assert failures == [False] * 5 + [True] * 2
+    assert len(look(watch)) == 1
+
+
 def test_many_open_incidents_take_turns(stage):
     airflow, watch = stage("sqlite")
     runs = [never_ran(airflow), *(airflow.start_run("etl") for _ in range(119))]

@@ -69,10 +69,15 @@ def test_doctor_gives_the_same_findings_and_fields(released, richest_site):
 def test_settings_keep_their_defaults(pinned):
     """Another test holds the example file to the settings."""
     today = read_yaml(CHECKOUT / "config.example.yaml")
+    kinds = ["vanished_task_instance", "orphaned_trigger", "deadlock"]
 
     assert differences(read_yaml(pinned / "config.yaml"), today) == [
         "/triggers/heartbeat_limit was '30s', and is None",
         "/triggers/capacity was 1000, and is None",
+        *(
+            f"/export/{sink}/kinds was {kinds}, and is {[*kinds, 'incomplete_run']}"
+            for sink in ("webhook", "slack")
+        ),
     ]
 
 

@@ -24,7 +24,7 @@ def test_no_output_steers_a_terminal_or_holds_a_secret(incidents, scene):
 def test_no_csv_cell_is_a_formula(incidents, separator):
     text = incidents("export", "--format", "csv").stdout
     rows = list(csv.reader(io.StringIO(text), delimiter=separator))
-    assert len(rows) == 7
+    assert len(rows) == 8
     assert {cell for row in rows for cell in row if cell.startswith(tuple("=+-@"))} <= {"-1"}
 
 

@@ -28,15 +28,17 @@ def test_a_count_is_not_known_while_its_check_is_off_or_failing(stage):
     watch.poll("vanished", "audit")
     assert tiles(watch)[2:] == [
         "Not known orphaned triggers: the check is failing",
+        "Not known incomplete runs: the check is failing",
         "Not known deadlocks: the check is switched off",
     ]
     assert headline(watch) == ("warn", "Nothing is lost now")
 
-    watch.poll("triggers")
-    assert tiles(watch)[:3] == [
+    watch.poll("triggers", "incomplete")
+    assert tiles(watch)[:4] == [
         "0 suspected losses",
         "0 acknowledged losses",
         "0 orphaned triggers",
+        "0 incomplete runs",
     ]
     assert headline(watch) == ("resolved", "Nothing is lost now")
 
@@ -46,7 +48,7 @@ def test_an_open_orphan_is_a_warning_and_one_of_anything_is_singular(stage, scen
     airflow, watch = stage(flavor, triggers=AT_ONCE, deadlocks={"storm_interval": "0s"})
     airflow.start_run("chain").defer("wait")
     commit(watch.store, [replace(scene.deadlock, detected_at=utc_now())])
-    watch.poll("vanished", "audit", "deadlocks", "triggers", "triggers")
+    watch.poll("vanished", "audit", "deadlocks", "incomplete", "triggers", "triggers")
 
     assert headline(watch) == ("warn", "1 orphaned trigger may be holding up work")
     assert tiles(watch)[2:] == ["1 orphaned trigger", "1 deadlock seen in 24 hours"]

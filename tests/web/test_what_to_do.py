@@ -17,7 +17,7 @@ from tests.web.test_overview import UI, headline
 from ti_watchdog.timestamps import utc_now
 from ti_watchdog.words import moment
 
-EVERY_CHECK = ("vanished", "audit", "vanished", "triggers")
+EVERY_CHECK = ("vanished", "audit", "vanished", "triggers", "incomplete")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""A DAG that is named after its file, which the tests break or take away."""
+"""An Airflow DAG that is named after its file, which the tests break or take away."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""DAGs whose runs end without their work once they are edited. A knob lists the edited ones."""
+"""Airflow DAGs whose runs end without their work once a knob has edited them."""
 
 import time
 from datetime import datetime, timedelta, timezone

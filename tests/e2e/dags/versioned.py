@@ -1,4 +1,4 @@
-"""DAGs of a versioned bundle, whose second edition has one more task."""
+"""Airflow DAGs of a versioned bundle, whose second edition has one more task."""
 
 from pathlib import Path
 

@@ -31,11 +31,13 @@ from ti_watchdog.timestamps import as_utc, iso
 CHECK_NAME = "incomplete"
 RUN_PREFIX, SWEPT_KEY = "run:", "swept"
 
+# Nothing here is urgent, so most polls rest unless work is left.
+POLLS_PER_LOOK, LONGEST_PAUSE = 6, timedelta(seconds=30)
 # Of each poll interval, so that a backlog never takes a whole core of the server.
 SHARE_OF_TIME, LEAST_SECONDS = 0.25, 0.1
 RUNS_PER_STEP = 20
-# Runs with incidents take turns, so that the cost of a poll does not grow with their number.
-FOLLOWED_ROWS_PER_POLL, LEAST_ROWS_OF_A_RUN = 1000, 20
+# Runs with incidents take turns, so that the cost of a look does not grow with their number.
+FOLLOWED_ROWS_PER_LOOK, LEAST_ROWS_OF_A_RUN = 2000, 20
 # A run's end is dated by Airflow's clock, and before it is committed.
 SWEEP_OVERLAP = timedelta(minutes=5)
 
@@ -62,6 +64,10 @@ class Sweep:
         self._period: tuple[str, str] | None = None
         self._ids: deque[int] = deque()
         self._next_id: int | None = None
+
+    @property
+    def is_under_way(self) -> bool:
+        return self._period is not None
 
     def start_over(self) -> None:
         self._due_at, self._period, self._is_whole_window = 0.0, None, True
@@ -105,6 +111,8 @@ class IncompleteCheck:
     ) -> None:
         self._database, self._settings, self._structures = database, settings, structures
         self._seconds = max(settings.poll.interval.total_seconds() * SHARE_OF_TIME, LEAST_SECONDS)
+        self._polls_per_look = min(POLLS_PER_LOOK, LONGEST_PAUSE // settings.poll.interval)
+        self._polls_left = 0
         self._sweep = Sweep(settings.vanished)
         self._bookmarks: Bookmarks | None = None
         self._active: set[int] = set()
@@ -115,6 +123,13 @@ class IncompleteCheck:
         self._rows_in_hand = 0
 
     def poll(self, store: StoredState) -> Iterator[Findings]:
+        self._polls_left -= 1
+        if self._polls_left <= 0:
+            yield from self._look(store)
+            if not (self._to_screen or self._to_examine or self._sweep.is_under_way):
+                self._polls_left = self._polls_per_look
+
+    def _look(self, store: StoredState) -> Iterator[Findings]:
         deadline = time.monotonic() + self._seconds
         examiner = Examiner(self._settings, self._structures, partial(_has_lost_rows, store))
         with self._database.reading() as source:
@@ -175,8 +190,8 @@ class IncompleteCheck:
         }
 
     def _next_in_turn(self) -> set[int]:
-        """A run with more rows than a poll's share uses up those of the polls that follow."""
-        self._rows_in_hand = min(self._rows_in_hand, 0) + FOLLOWED_ROWS_PER_POLL
+        """A run with more rows than a look's share uses up those of the looks that follow."""
+        self._rows_in_hand = min(self._rows_in_hand, 0) + FOLLOWED_ROWS_PER_LOOK
         self._turns = self._turns or deque(self._followed.keys() - self._active)
         ids = set()
         while self._turns and self._rows_in_hand > 0:

@@ -45,17 +45,15 @@ TASK_EVENTS = ("success", "skipped", *UNFINISHED_TRY, *TASK_MARKS)
 REQUEST_LEAD, EVENT_LAG = timedelta(seconds=30), timedelta(seconds=5)
 
 NEWEST = "SELECT (SELECT MAX(id) FROM dag_run), (SELECT MAX(id) FROM log)"
-"""Each poll: whether there are new runs or log entries."""
+"""At every sixth poll: whether there are new runs or log entries."""
 
 ENDED_UNSEEN = """
 SELECT id FROM dag_run {by_id}
 WHERE id > :after_run AND id <= :through_run AND state IN ('success', 'failed')
 UNION
-SELECT dr.id FROM (
-    SELECT DISTINCT dag_id, {name} FROM log {by_id}
-    WHERE id > :after_log AND id <= :through_log) named
-{join} dag_run dr ON dr.dag_id = named.dag_id AND dr.{name} = named.{name}
-WHERE dr.state IN ('success', 'failed')
+SELECT (SELECT dr.id FROM dag_run dr
+        WHERE dr.dag_id = l.dag_id AND dr.{name} = l.{name} AND dr.state IN ('success', 'failed'))
+FROM log l {by_id} WHERE l.id > :after_log AND l.id <= :through_log
 """
 """When there are: those of the new runs, and of the runs that the entries name, that have ended."""
 
@@ -68,7 +66,7 @@ SELECT dr.id, dr.dag_id, dr.last_scheduling_decision, dr.queued_at, dr.due_at,
 FROM ({running} UNION ALL {queued}) dr LEFT JOIN dag d ON d.dag_id = dr.dag_id
 WHERE d.dag_id IS NULL OR {is_stale} OR dr.lacks_its_version
 """
-"""Each poll: the active runs whose DAG is no longer parsed, or whose DAG version is gone."""
+"""At every sixth poll: the active runs whose DAG is no longer parsed, or whose DAG version is gone."""
 
 IN_STATE = """
 SELECT id, dag_id, state, run_type, last_scheduling_decision, queued_at, {due_at} AS due_at,
@@ -165,9 +163,7 @@ def ended_unseen(source: Source, since: Bookmarks, newest: Bookmarks) -> tuple[s
     )
     if through == since:
         return set(), since
-    sql = ENDED_UNSEEN.format(
-        by_id=source.schema.using_primary_key, join=source.join_in_order, name=_run_in_log(source)
-    )
+    sql = ENDED_UNSEEN.format(by_id=source.schema.using_primary_key, name=_run_in_log(source))
     rows = source.rows(
         sql,
         after_run=since.run,
@@ -175,7 +171,7 @@ def ended_unseen(source: Source, since: Bookmarks, newest: Bookmarks) -> tuple[s
         after_log=since.log,
         through_log=through.log,
     )
-    return {run for (run,) in rows}, through
+    return {run for (run,) in rows if run}, through
 
 
 def passed_by(source: Source) -> dict[int, Block]:
