@@ -220,7 +220,7 @@ class Stack:
         return json.loads(path.read_text()) if path.exists() else None
 
     def set_knob(self, name, value):
-        draft = self.home / f"draft-{name}"
+        draft = self.home / f"draft-{threading.get_ident()}"
         draft.write_text(json.dumps(value))
         draft.replace(self.home / "knobs" / name)
 

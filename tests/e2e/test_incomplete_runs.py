@@ -7,6 +7,7 @@ import contextlib
 import json
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -80,16 +81,12 @@ class Scene:
         return incident
 
     def resolved(self, run, resolution="mended"):
-        self.settle()
-        assert [each["resolution"] for each in self.of(run)] == [resolution]
+        self.watchdog.catch_up()
+        assert [each["resolution"] for each in self.of(run)] == [resolution], run.rows()
 
     def is_silent_on(self, *runs):
-        self.settle()
+        self.watchdog.catch_up()
         assert [each["summary"] for run in runs for each in self.of(run)] == []
-
-    def settle(self):
-        for _ in range(2):
-            self.watchdog.settle("incomplete")
 
     def clear(self, run, *task_ids, **options):
         """As the UI does."""
@@ -124,7 +121,7 @@ def a_task_is_removed_while_it_runs(scene):
     scene.reported(run, "task_removed_unfinished", "publish")
 
     scene.edit("working", False)
-    scene.settle()
+    scene.watchdog.catch_up()
     assert [each["status"] for each in scene.of(run)] == ["open"], run.rows()
     scene.airflow.set_knob("working-may-end", True)
     scene.clear(run, "publish", include_downstream=True)
@@ -167,7 +164,7 @@ def a_run_is_made_green_in_sql(scene):
 def a_task_becomes_mapped_before_it_begins(scene):
     run = scene.airflow.trigger("reshaped", "first").reaches("running", "wait")
     scene.edit("reshaped")
-    scene.settle()
+    scene.watchdog.catch_up()
     scene.airflow.set_knob("reshaped-may-end", True)
     assert run.ended() == "success"
     print("reshaped", run.rows())
@@ -224,8 +221,23 @@ def a_task_waits_for_one_that_is_outside_its_dates(scene):
 
 
 @story()
+def a_task_is_to_expand_over_the_result_of_one_that_was_skipped(scene):
+    run = scene.airflow.trigger("starved", "first")
+    if run.ended() == "success":
+        print("starved is fine", run.rows())
+        return scene.is_silent_on(run)
+    assert "no result" in scene.reported(run, "failed_without_failed_task", "load")["summary"]
+
+    scene.edit("starved")
+    scene.clear(run, "load", include_downstream=True)
+
+    assert run.ended() == "success"
+    scene.resolved(run)
+
+
+@story()
 def a_task_waits_for_an_index_that_was_removed(scene):
-    run = scene.airflow.trigger("shrunk", "first")
+    run = scene.airflow.trigger("shrunk", "first", MARCH)
     run.ended()
     scene.airflow.set_knob("length", 2)
     scene.clear(run)
@@ -240,48 +252,47 @@ def a_task_waits_for_an_index_that_was_removed(scene):
     incident = scene.reported(run, "failed_without_failed_task", "load")
     assert "waited for shard[2]" in incident["summary"]
 
-    run.mark_task("shard/2", "success")
-    scene.clear(run, "load")
+    scene.airflow.api("DELETE", run.path)
+    scene.resolved(run, "run_deleted")
+    again = scene.airflow.trigger("shrunk", "again", MARCH)
 
-    assert run.ended() == "success"
-    scene.resolved(run)
-    print(
-        "shrunk",
-        run.rows(),
-        scene.airflow.api("GET", f"{run.path}/taskInstances/load/xcomEntries/return_value")[
-            "value"
-        ],
-    )
+    assert again.ended() == "success"
+    assert again.journal()[-1] == ("load", -1)
 
 
 @story(since="3.1")
-def a_pinned_run_loses_its_version(scene):
+def pinned_runs_lose_their_version(scene):
+    airflow = scene.airflow
+    running = airflow.trigger("unversioned", "running", hold=WAIT).reaches("deferred", "wait")
     scene.pause("unversioned")
-    run = scene.airflow.trigger("unversioned", "first")
+    running.clear("wait")
+    queued = airflow.trigger("unversioned", "queued", MARCH)
     scene.second_edition("unversioned")
-    # What deleting the version would leave. From 3.1 its foreign key allows that for no row.
-    scene.sql("UPDATE task_instance SET dag_version_id = NULL", run)
-    scene.sql("UPDATE dag_run SET created_dag_version_id = NULL", run)
+    for run in (queued, running):
+        # What deleting the version leaves, once no row holds it.
+        scene.sql("UPDATE task_instance SET dag_version_id = NULL", run)
+        scene.sql("UPDATE dag_run SET created_dag_version_id = NULL", run)
+    running.let_go()
     scene.pause("unversioned", False)
-    if scene.airflow.release >= "3.3.2":
-        print("unversioned", run.ended(), run.rows())
-        return scene.is_silent_on(run)
-    scene.reported(run, "dag_version_gone")
+    if airflow.release >= "3.3.2":
+        airflow.wait(lambda: queued.state() != "queued", "the run to start")
+        time.sleep(30)
+        print("unversioned", queued.state(), queued.rows(), running.state(), running.rows())
+        return scene.is_silent_on(queued, running)
+    assert "never start" in scene.reported(queued, "dag_version_gone")["summary"]
+    assert "never end" in scene.reported(running, "dag_version_gone")["summary"]
 
-    for attempt in (
-        lambda: run.mark("failed"),
-        lambda: scene.clear(run, run_on_latest_version=True),
-        lambda: scene.airflow.api(
-            "POST", f"{run.path}/clear", dry_run=False, run_on_latest_version=True
-        ),
-    ):
-        try:
-            attempt()
-            print("unversioned ok", run.state(), run.rows())
-        except AssertionError as error:
-            print("unversioned", error)
-    print("unversioned", run.ended(60), run.rows())
-    scene.resolved(run)
+    with pytest.raises(AssertionError, match="409"):
+        airflow.api("DELETE", running.path)
+    scene.sql("UPDATE dag_run SET state = 'failed'", running)
+    for run in (queued, running):
+        airflow.api("DELETE", run.path)
+    again = airflow.trigger("unversioned", "again", MARCH)
+
+    assert again.ended() == "success"
+    assert again.journal() == [("wait", -1), ("added", -1)]
+    scene.resolved(queued, "run_deleted")
+    assert scene.of(running)[0]["status"] == "resolved"
 
 
 def without_its_dag(scene, dag_id, spoil):
@@ -323,7 +334,7 @@ def a_dag_is_retired_with_a_run_under_way(scene):
         scene.resolved(run)
         print("retired: marked")
     except AssertionError as error:
-        print("retired", error)
+        print("retired", error, run.state(), run.rows())
         scene.airflow.api("DELETE", run.path)
         scene.resolved(run, "run_deleted")
 
@@ -351,12 +362,12 @@ def a_task_of_a_run_from_before_an_edit_is_marked(scene):
     run = scene.airflow.trigger("grown", "first")
     run.ended()
     scene.edit("grown")
-    scene.settle()
+    scene.watchdog.catch_up()
     run.mark_task("wait", "success") if scene.airflow.is_airflow_2 else run.mark_task(
         "wait", "failed"
     )
     print("grown", run.state(), run.rows())
-    threading.Event().wait(65)  # Until the run no longer counts as changing.
+    time.sleep(65)  # Until the run no longer counts as changing.
     scene.is_silent_on(run)
 
 

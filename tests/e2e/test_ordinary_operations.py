@@ -27,12 +27,19 @@ WHERE dag_id = 'paused' AND state IS NULL AND trigger_id IS NOT NULL
 
 
 @pytest.fixture(autouse=True)
-def may_be_suspected(watchdog):
+def may_be_incomplete(watchdog):
+    before, allowed = watchdog.incidents("incomplete_run"), []
+    yield allowed
+    new = watchdog.incidents("incomplete_run")[len(before) :]
+    assert list(map(key_of, new)) == allowed, [each["summary"] for each in new]
+
+
+@pytest.fixture(autouse=True)
+def may_be_suspected(watchdog, may_be_incomplete):
     """Fails a test that raises an incident, unless the test lists the row here as suspected."""
 
     def logged():
-        kinds = LOST, "orphaned_trigger", "incomplete_run"
-        return [each for kind in kinds for each in watchdog.incidents(kind)]
+        return watchdog.incidents(LOST) + watchdog.incidents("orphaned_trigger")
 
     before, allowed = {(each["id"], each["occurrence"]) for each in logged()}, []
     yield allowed
@@ -217,7 +224,9 @@ def test_deleting_dags_with_a_run_under_way(airflow, watchdog):
     assert [run.rows() for run in runs] == [{}, {}]
 
 
-def test_a_new_version_that_adds_removes_and_reshapes_tasks(airflow):
+def test_a_new_version_that_adds_removes_and_reshapes_tasks(airflow, may_be_incomplete):
+    # Airflow removes this task's one row and makes no others, so its work really is not done.
+    may_be_incomplete.append(("changing", "under_way", "becomes_mapped", -1))
     old, cleared, upgraded = (airflow.trigger("changing", name) for name in ("old", "cl", "up"))
     under_way = waiting(airflow, "under_way", "changing")
     for run in (old, cleared, upgraded):

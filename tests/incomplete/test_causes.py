@@ -1,4 +1,4 @@
-"""Each cause names its task or its blocker, and the ordinary operations that look alike raise none."""
+"""Each cause names its task or its blocker, and ordinary operations that look alike raise none."""
 
 from datetime import timedelta
 
@@ -248,7 +248,8 @@ def test_a_pinned_run_does_not_need_the_tasks_of_a_version_that_only_a_row_names
         "UPDATE task_instance SET dag_version_id = :id WHERE task_id = 'publish'", id=run.version.id
     )
     airflow.sql(
-        "UPDATE dag_run SET created_dag_version_id = (SELECT id FROM dag_version WHERE version_number = 1)"
+        "UPDATE dag_run SET created_dag_version_id ="
+        " (SELECT id FROM dag_version WHERE version_number = 1)"
     )
     run.finish()
 
@@ -299,7 +300,7 @@ def test_a_run_that_failed_because_a_task_waited_for_a_removed_index(stage, flav
         "Run run_1 of etl failed with no failed task, because task load could never start: "
         "it waited for wait[3], which was marked removed."
     )
-    assert incident.evidence["deadlocked"]["upstream_states"] == {"removed": 1, "success": 3}
+    assert incident.evidence["obstruction"]["upstream_states"] == {"removed": 1, "success": 3}
 
 
 @on_each_kind
@@ -314,6 +315,40 @@ def test_a_run_that_failed_because_a_task_waited_for_one_outside_its_dates(stage
 
     assert [task["task_id"] for task in incident.evidence["tasks"]] == ["load", "alone"]
     assert "load waited for rates, which got no row, as the run is outside" in incident.summary
+
+
+@on_each_kind
+@pytest.mark.parametrize("state", ["skipped", "success"])
+def test_a_task_that_cannot_expand_after_a_skip_but_not_after_a_mark(stage, release, state):
+    airflow, watch = stage("sqlite", release)
+    airflow.behind = timedelta(hours=1)
+    run = airflow.start_run("mapped")
+    run.mark("make", state)
+    run.set("wait", "upstream_failed")
+    run.set("publish", "upstream_failed")
+    run.give_up()
+
+    summary = (
+        "Run run_1 of mapped failed with no failed task, because task wait could never start: "
+        "it waited for make, which was skipped, and so gave no result to expand over."
+    )
+    assert [each.summary for each in found(watch)] == [summary] * (state == "skipped")
+
+
+@pytest.mark.parametrize("is_run_again", [False, True])
+def test_a_failed_task_and_one_that_is_cleared_without_its_children(stage, is_run_again):
+    airflow, watch = stage()
+    run = begin(airflow, "extract wait publish")
+    run.set("wait", "failed")
+    run.set("publish", "upstream_failed")
+    run.give_up()
+    if is_run_again:
+        later(airflow)
+        run.clear("wait")
+        run.succeed("wait")
+        run.give_up()
+
+    assert blamed(watch) == []
 
 
 @pytest.mark.parametrize("lost", [("extract", -1), ("wait", 1)])

@@ -76,6 +76,7 @@ def test_each_cause_has_a_page_with_a_step_that_was_run_and_ends_with_its_run(st
     page = watch.page(f"/incidents/{incident.id}")
     assert "This step has been run on Airflow" in page
     assert "#airflowrunincomplete" in page
+    watch.poll("audit", "vanished")
     assert "1 run is incomplete" in watch.page()
     anonymized = watch.cli("export", "--anonymize", "--format", "json")
     assert not [

@@ -19,7 +19,8 @@ ROW_NUMBER = "dr.id * 100 + t.place"
 # Airflow's ids begin with the time, so a run's rows lie side by side.
 ROW_ID = {
     "mysql": "CONCAT(LPAD(HEX({}), 16, '0'), LEFT(MD5(RAND()), 16))",
-    "postgresql": "CAST(lpad(to_hex(CAST({} AS bigint)), 16, '0') || left(md5(random() || ''), 16) AS uuid)",
+    "postgresql": "CAST(lpad(to_hex(CAST({} AS bigint)), 16, '0')"
+    " || left(md5(random() || ''), 16) AS uuid)",
 }
 REGION_ID = {
     "mysql": "UNHEX(LPAD(HEX({}), 32, '0'))",

@@ -3,6 +3,7 @@
 import time
 from datetime import datetime, timedelta, timezone
 
+from airflow.exceptions import AirflowSkipException
 from steps import DAG, Step, knob
 
 # Python 3.10 has no `datetime.UTC`.
@@ -21,6 +22,11 @@ class Items(Step):
     def execute(self, context):
         super().execute(context)
         return list(range(knob("length", 3)))
+
+
+class Skips(Step):
+    def execute(self, context):
+        raise AirflowSkipException
 
 
 class Total(Step):
@@ -62,6 +68,10 @@ with dag("dated"):
 with dag("shrunk"):
     shards = Step.partial(task_id="shard").expand(item=Items(task_id="items").output)
     Total(task_id="load", item=shards.output)
+
+with dag("starved"):
+    rule = "all_success" if is_edited("starved") else "none_failed"
+    Step.partial(task_id="load", trigger_rule=rule).expand(item=Skips(task_id="items").output)
 
 with dag("trimmed"):
     wait = Slow(task_id="wait")

@@ -31,6 +31,7 @@ class Obstacle(StrEnum):
     REMOVED = "removed"
     OUTSIDE_ITS_DATES = "outside_its_dates"
     NEVER_CREATED = "never_created"
+    NO_RESULT = "no_result"
 
 
 class IncompleteRun(TypedDict):
@@ -59,8 +60,8 @@ class Blocker(TypedDict):
     obstacle: Annotated[Plain, InSchema(enum=list(Obstacle))]
 
 
-class Deadlocked(TypedDict):
-    """Of the first of `tasks`."""
+class Obstruction(TypedDict):
+    """What kept the first of `tasks` from starting."""
 
     trigger_rule: Plain
     upstream_states: dict[str, int]
@@ -81,7 +82,7 @@ class IncompleteEvidence(TypedDict):
     tasks: list[UndoneTask]
     """At most 20. Empty if the whole run is held up."""
     tasks_total: int
-    deadlocked: Deadlocked | None
+    obstruction: Obstruction | None
     """Only of a run that failed."""
     dag: UnparsedDag | None
     """Only of a DAG that is no longer parsed."""

@@ -117,7 +117,7 @@ def _incident(run: Run, finding: Finding, tallies: Sequence[Tally], release: Rel
         "states": count_states(tallies),
         "tasks": list(finding.tasks[:TASKS_NAMED]),
         "tasks_total": len(finding.tasks),
-        "deadlocked": finding.deadlocked,
+        "obstruction": finding.obstruction,
         "dag": finding.dag,
         "advice": [],
     }

@@ -13,17 +13,18 @@ from typing import NamedTuple
 from ti_watchdog.incomplete.evidence import (
     Blocker,
     Cause,
-    Deadlocked,
     Obstacle,
+    Obstruction,
     UndoneTask,
     UnparsedDag,
 )
-from ti_watchdog.metadb.dag_runs import FAILED, FINISHED, NO_STATE, UNMAPPED, Run
+from ti_watchdog.metadb.dag_runs import NO_STATE, UNMAPPED, Run
 from ti_watchdog.metadb.schema import Release
-from ti_watchdog.metadb.structure import RunStructure, Structure
+from ti_watchdog.metadb.structure import RunStructure, Structure, Task, producers
 from ti_watchdog.timestamps import iso
 
-REMOVED = "removed"
+REMOVED, UPSTREAM_FAILED = "removed", "upstream_failed"
+AT_A_STANDSTILL = (NO_STATE, "success", "skipped", REMOVED, UPSTREAM_FAILED)
 # Only the scheduler moves a row on from these, and it does not look at a run that has ended.
 WAITING = (NO_STATE, "scheduled", "up_for_retry", "up_for_reschedule")
 BETWEEN_TRIES = ("up_for_retry", "up_for_reschedule")
@@ -100,7 +101,7 @@ class Block(NamedTuple):
 class Finding(NamedTuple):
     cause: Cause
     tasks: Sequence[UndoneTask] = ()
-    deadlocked: Deadlocked | None = None
+    obstruction: Obstruction | None = None
     dag: UnparsedDag | None = None
 
 
@@ -137,7 +138,12 @@ class Ending:
 
     @property
     def needs_a_closer_look(self) -> bool:
+        if self.run.state == "failed":
+            return bool(self.in_state(NO_STATE, UPSTREAM_FAILED))
         return bool(self.in_state(REMOVED, *WAITING) or self.added_without_a_row)
+
+    def of_tasks(self, names: Iterable[str]) -> list[Tally]:
+        return [tally for name in sorted(names) for tally in self.by_task.get(name, ())]
 
     def in_state(self, *states: str) -> list[Tally]:
         return [tally for tally in self.tallies if tally.state in states]
@@ -159,7 +165,7 @@ def explain(ending: Ending, traces: Traces, has_lost_rows: bool) -> list[Finding
     if traces.was_marked:
         return []
     if ending.run.state == "failed":
-        return [] if has_lost_rows else list(_deadlock(ending, traces))
+        return [] if has_lost_rows else list(_could_never_start(ending, traces))
     never_created = () if has_lost_rows else _never_created(ending, traces)
     undone = {
         Cause.TASK_REMOVED_UNFINISHED: _by_task(_removed_unfinished(ending.run, traces)),
@@ -229,8 +235,7 @@ def _never_created(ending: Ending, traces: Traces) -> Iterator[str]:
             yield name
 
 
-def _deadlock(ending: Ending, traces: Traces) -> Iterator[Finding]:
-    """Airflow's own word for a run that it fails because no task can start."""
+def _could_never_start(ending: Ending, traces: Traces) -> Iterator[Finding]:
     known = ending.structure.tied
     dag = known.structure if known else ending.structure.current
     if dag is None or not _was_failed_by_the_scheduler(ending, dag):
@@ -240,55 +245,70 @@ def _deadlock(ending: Ending, traces: Traces) -> Iterator[Finding]:
         if dag.runs_on(name, ending.run.logical_date):
             return  # It is lost or cleaned up, and may even have failed.
         absent[name] = Obstacle.OUTSIDE_ITS_DATES
-    waiting = {tally.task_id: tally for tally in ending.in_state(NO_STATE)}
-    first = [
-        name for name in sorted(waiting) if waiting.keys().isdisjoint(dag.tasks[name].upstream)
-    ]
-    if not first or any(_lacks_an_index(ending, dag, name) for name in first):
+    stuck = {tally.task_id: tally for tally in ending.in_state(NO_STATE, UPSTREAM_FAILED)}
+    first = [name for name in sorted(stuck) if stuck.keys().isdisjoint(dag.tasks[name].upstream)]
+    blockers = {name: _blocker(ending, dag.tasks[name], absent) for name in first}
+    if not first or any(
+        _lacks_an_index(ending, dag, name)
+        or _follows_from_a_request(ending, dag, stuck[name], blockers[name])
+        for name in first
+    ):
         return
-    blockers = {name: _blocker(ending, dag.tasks[name].upstream, absent) for name in first}
     first.sort(key=lambda name: blockers[name] is None)
     task = dag.tasks[first[0]]
-    above = (tally for name in task.upstream for tally in ending.by_task.get(name, ()))
-    deadlocked = Deadlocked(
+    obstruction = Obstruction(
         trigger_rule=task.trigger_rule,
-        upstream_states=count_states(above),
+        upstream_states=count_states(ending.of_tasks(task.upstream)),
         blocker=blockers[first[0]],
     )
-    tasks = [_undone(waiting[name]) for name in first]
-    yield Finding(Cause.FAILED_WITHOUT_FAILED_TASK, tasks, deadlocked)
+    tasks = [_undone(stuck[name]) for name in first]
+    yield Finding(Cause.FAILED_WITHOUT_FAILED_TASK, tasks, obstruction)
 
 
 def _was_failed_by_the_scheduler(ending: Ending, dag: Structure) -> bool:
     """And not by a time-out or a mark, which can leave the same states and log nothing."""
     run, ended_at = ending.run, ending.ended_at
-    unfinished = [tally for tally in ending.tallies if tally.state not in FINISHED]
-    tasks = [dag.tasks.get(tally.task_id) for tally in unfinished]
-    is_at_a_standstill = {tally.state for tally in unfinished} == {NO_STATE}
-    # A task with a limit may only be waiting for its turn, so Airflow never gives up on it.
     if (
-        not is_at_a_standstill
-        or ending.in_state(*FAILED)
-        or any(not t or t.has_limit for t in tasks)
+        not (run.start_date and run.decided_at)
+        or 0 < dag.timeout <= (ended_at - run.start_date).total_seconds()
     ):
         return False
-    if not (run.start_date and run.decided_at):
-        return False
     took = VERDICT_TAKES + MORE_FOR_EACH_ROW * sum(tally.rows for tally in ending.tallies)
-    has_timed_out = 0 < dag.timeout <= (ended_at - run.start_date).total_seconds()
-    if has_timed_out or not timedelta(0) <= ended_at - run.decided_at <= took:
+    if not timedelta(0) <= ended_at - run.decided_at <= took:
         return False
-    # The verdict comes from a look at which nothing changed. Both others skip what was under way.
+    # A mark and a time-out both skip what is under way. A deadlock is a look that changed nothing.
+    is_a_deadlock = bool(ending.in_state(NO_STATE))
     is_in_doubt = (
         not ending.structure.tied
         or ending.structure.may_have_moved_on
         or ending.release.overlaps(WITH_UNLOGGED_MARKS)
     )
-    return not any(
-        _is_written_after(run.decided_at, tally)
-        if is_in_doubt or tally.state == "skipped"
-        else _is_written_after(ended_at + CLOCK_SKEW, tally)
-        for tally in ending.tallies
+    for tally in ending.tallies:
+        task = dag.tasks.get(tally.task_id)
+        if tally.state not in AT_A_STANDSTILL or (
+            tally.state in (NO_STATE, UPSTREAM_FAILED) and not task
+        ):
+            return False
+        # A task with a limit may only be waiting for its turn, so Airflow never gives up on it.
+        if tally.state == NO_STATE and task and task.has_limit:
+            return False
+        is_exact = is_a_deadlock and (is_in_doubt or tally.state == "skipped")
+        if _is_written_after(run.decided_at if is_exact else ended_at + CLOCK_SKEW, tally):
+            return False
+    return True
+
+
+def _follows_from_a_request(
+    ending: Ending, dag: Structure, stuck: Tally, blocker: Blocker | None
+) -> bool:
+    """Its parent had failed and was cleared or marked since, or was marked and so gave no result."""
+    if stuck.state != UPSTREAM_FAILED:
+        return False
+    task, since = dag.tasks[stuck.task_id], stuck.last_update or ending.ended_at
+    if task.is_mapped and stuck.lowest == UNMAPPED and not blocker:
+        return True
+    return any(
+        _is_written_after(since + CLOCK_SKEW, each) for each in ending.of_tasks(task.upstream)
     )
 
 
@@ -305,17 +325,17 @@ def _lacks_an_index(ending: Ending, dag: Structure, name: str) -> bool:
     return False
 
 
-def _blocker(
-    ending: Ending, upstream: Sequence[str], absent: Mapping[str, Obstacle]
-) -> Blocker | None:
-    for name in sorted(upstream):
-        if name in absent:
-            return Blocker(task_id=name, map_index=None, obstacle=absent[name].value)
-        for tally in ending.by_task[name]:
-            if tally.state == REMOVED:
-                return Blocker(
-                    task_id=name, map_index=tally.lowest, obstacle=Obstacle.REMOVED.value
-                )
+def _blocker(ending: Ending, task: Task, absent: Mapping[str, Obstacle]) -> Blocker | None:
+    for name in sorted(absent.keys() & task.upstream):
+        return Blocker(task_id=name, map_index=None, obstacle=absent[name].value)
+    for tally in ending.of_tasks(task.upstream):
+        if tally.state == REMOVED:
+            return Blocker(
+                task_id=tally.task_id, map_index=tally.lowest, obstacle=Obstacle.REMOVED.value
+            )
+    for tally in ending.of_tasks(producers(task.length)):
+        if (tally.state, tally.highest) == ("skipped", UNMAPPED):
+            return Blocker(task_id=tally.task_id, map_index=None, obstacle=Obstacle.NO_RESULT.value)
     return None
 
 

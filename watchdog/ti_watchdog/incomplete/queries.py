@@ -66,7 +66,7 @@ SELECT dr.id, dr.dag_id, dr.last_scheduling_decision, dr.queued_at, dr.due_at,
 FROM ({running} UNION ALL {queued}) dr LEFT JOIN dag d ON d.dag_id = dr.dag_id
 WHERE d.dag_id IS NULL OR {is_stale} OR dr.lacks_its_version
 """
-"""At every sixth poll: the active runs whose DAG is no longer parsed, or whose DAG version is gone."""
+"""At every sixth poll: active runs whose DAG is no longer parsed, or whose version is gone."""
 
 IN_STATE = """
 SELECT id, dag_id, state, run_type, last_scheduling_decision, queued_at, {due_at} AS due_at,
@@ -78,8 +78,8 @@ WORTH_A_LOOK = """
 SELECT dr.id FROM dag_run dr {by_id}
 WHERE dr.id IN :ids AND dr.state IN ('success', 'failed') AND 1 = (
     SELECT MAX(CASE
-        WHEN dr.state = 'failed' AND ti.state IN ('failed', 'upstream_failed') THEN 2
-        WHEN ti.state IS NULL THEN 1
+        WHEN dr.state = 'failed' AND ti.state = 'failed' THEN 2
+        WHEN dr.state = 'failed' AND ti.state = 'upstream_failed' OR ti.state IS NULL THEN 1
         WHEN dr.state = 'failed' THEN 0
         WHEN ti.state IN ('removed', 'scheduled', 'up_for_retry', 'up_for_reschedule') THEN 1
         WHEN {may_have_moved} THEN 1 ELSE 0 END)

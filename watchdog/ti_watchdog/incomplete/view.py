@@ -35,6 +35,7 @@ OBSTACLES: dict[str, str] = {
     Obstacle.REMOVED: "was marked removed",
     Obstacle.OUTSIDE_ITS_DATES: "got no row, as the run is outside its start and end dates",
     Obstacle.NEVER_CREATED: "never got a row",
+    Obstacle.NO_RESULT: "was skipped, and so gave no result to expand over",
 }
 SEQUELS: dict[str | None, str] = {
     Resolution.MENDED: " The run no longer shows this.",
@@ -45,7 +46,109 @@ NAMED_IN_A_SENTENCE = 3
 
 TRIED_ON = ("2.11.2", "3.1.7", "3.3.1", "3.4.1")
 
-ADVICE: dict[str, tuple[str | Remedy, ...]] = {}
+NOT_NEEDED = "If the work is not needed, acknowledge this incident."
+RAN_WITHOUT_IT = (
+    "Tasks downstream, and other DAGs, may have gone ahead without this work. "
+    "Run those again afterwards if they depend on it."
+)
+RUN_ANEW = (
+    "delete the run, and trigger the DAG again for the same logical date. That runs every task "
+    "again on today's code, so make sure first that this is safe, and copy the run's configuration."
+)
+CLEAR_DOWNSTREAM = "Wait until that is parsed, and clear the task and those downstream of it."
+CLEAR_ON_LATEST = Remedy(
+    "Clear one task of the run that is safe to repeat, with run_on_latest_version, now that the "
+    "run has ended. Airflow then makes the missing row and runs it, all on the latest code. "
+    "A plain clear does not.",
+    ("3.3.1",),
+)
+
+# By the obstacle if there is one, and else by the cause. `tests/e2e/test_incomplete_runs.py`
+# follows these steps. None names anything of the site's own, so an anonymized export keeps them.
+ADVICE: dict[str, tuple[str | Remedy, ...]] = {
+    Cause.TASK_REMOVED_UNFINISHED: (
+        "The task, or this index of it, left the DAG while the run was active. If it had started "
+        "work elsewhere, such as a job or a query, look at what became of that.",
+        NOT_NEEDED,
+        Remedy(
+            "Otherwise put the task back into the DAG, wait until that is parsed, and clear the "
+            "task. It starts from the beginning, and so does every other task that you put back, "
+            "even one that had succeeded.",
+            TRIED_ON,
+        ),
+        Remedy(
+            "If the run is pinned to a bundle version, clear it with run_on_latest_version.", ()
+        ),
+        RAN_WITHOUT_IT,
+    ),
+    Cause.TASK_NEVER_RAN: (
+        "The scheduler does not look at a run that has ended. This happens when a task is cleared "
+        "without its run, when the run's state is set in SQL or in Python, and when a task becomes "
+        "mapped during the run.",
+        NOT_NEEDED,
+        Remedy(
+            "Otherwise clear the task, which queues the run again and repeats no other task. "
+            "In the REST API, set reset_dag_runs to true and only_failed to false.",
+            TRIED_ON,
+        ),
+        RAN_WITHOUT_IT,
+    ),
+    Cause.TASK_NEVER_CREATED: (
+        "This happens when an active run is cleared onto a newer version of its DAG.",
+        NOT_NEEDED,
+        CLEAR_ON_LATEST,
+        RAN_WITHOUT_IT,
+    ),
+    Cause.FAILED_WITHOUT_FAILED_TASK: (
+        "The scheduler's log may call this a task deadlock. It is no deadlock of the database.",
+        "Compare the task's trigger rule with the states upstream of it, and its start and end "
+        "dates with the run's logical date.",
+        Remedy(f"Mend the DAG. {CLEAR_DOWNSTREAM}", TRIED_ON),
+    ),
+    Obstacle.OUTSIDE_ITS_DATES: (
+        "Airflow makes no row for a task whose dates leave the run out, but has the tasks "
+        "downstream wait for it.",
+        Remedy(
+            "If that task may run for this date, change its start_date or end_date to cover it. "
+            "Wait until that is parsed, and clear the task that waited. Both then run.",
+            TRIED_ON,
+        ),
+        Remedy(
+            "If the run is pinned to a bundle version, clear it with run_on_latest_version.", ()
+        ),
+    ),
+    Obstacle.NEVER_CREATED: (Remedy(CLEAR_ON_LATEST.text, ()),),
+    Obstacle.NO_RESULT: (
+        "The task's trigger rule lets it run after a skip, but Airflow cannot expand it then.",
+        Remedy(
+            f"Give it the trigger rule all_success, so that it is skipped too. {CLEAR_DOWNSTREAM}",
+            TRIED_ON,
+        ),
+    ),
+    Obstacle.REMOVED: (
+        "A mapped task has fewer indexes than at an earlier try, and this release of Airflow "
+        "counts a removed one as not successful.",
+        "Do not mark the removed index as successful: the task that waited would then read the "
+        "result of its earlier try.",
+        Remedy(f"Instead, {RUN_ANEW}", ("2.11.2",)),
+    ),
+    Cause.DAG_VERSION_GONE: (
+        "The scheduler passes the run by, and Airflow's API refuses to mark or clear it.",
+        Remedy(
+            f"If its work is needed, {RUN_ANEW} If Airflow refuses because the run is running, "
+            "first set this one run's state to failed in the dag_run table.",
+            ("3.1.7", "3.3.1"),
+        ),
+    ),
+    Cause.DAG_GONE: (
+        "Look at Airflow's import errors, and at whether the DAG's file is still deployed.",
+        Remedy(
+            "Mend the file or put it back. The run goes on by itself, and no task needs clearing.",
+            TRIED_ON,
+        ),
+        Remedy("If the DAG was taken away on purpose, mark the run as failed.", TRIED_ON),
+    ),
+}
 
 
 class IncompleteView(IncidentView[IncompleteEvidence]):
@@ -65,7 +168,7 @@ class IncompleteView(IncidentView[IncompleteEvidence]):
             ("Its rows", words.state_counts(found["states"]) or "none"),
             *(("Not done", _described(task)) for task in found["tasks"]),
             ("Not done", unnamed and f"and {words.counted(unnamed, 'more task')}"),
-            *self._deadlock_facts(),
+            *self._obstruction_facts(),
             (
                 "DAG last parsed",
                 dag and (words.moment_in_utc(dag["last_parsed_at"]) or "not known"),
@@ -98,10 +201,8 @@ class IncompleteView(IncidentView[IncompleteEvidence]):
         """Made anew, so that it follows what is known of Airflow today."""
         if self.incident.status is Status.RESOLVED:
             return [OVER]
-        blocker = (deadlocked := self.evidence["deadlocked"]) and deadlocked["blocker"]
-        return list(
-            map(str, ADVICE.get(blocker["obstacle"] if blocker else str(self.incident.cause), ()))
-        )
+        blocker = (obstruction := self.evidence["obstruction"]) and obstruction["blocker"]
+        return list(map(str, ADVICE[blocker["obstacle"] if blocker else str(self.incident.cause)]))
 
     def moments(self) -> Iterator[Moment]:
         run, dag = self.evidence["run"], self.evidence["dag"]
@@ -148,17 +249,19 @@ class IncompleteView(IncidentView[IncompleteEvidence]):
         return f"{never}, because its DAG was no longer parsed{why}"
 
     def _why(self) -> str:
-        if not ((deadlocked := self.evidence["deadlocked"]) and (blocker := deadlocked["blocker"])):
+        if not (
+            (obstruction := self.evidence["obstruction"]) and (blocker := obstruction["blocker"])
+        ):
             return ""
         name = words.task_name(blocker["task_id"], blocker["map_index"])
         waiter = "it" if self.evidence["tasks_total"] == 1 else _name(self.evidence["tasks"][0])
         return f": {waiter} waited for {name}, which {OBSTACLES[blocker['obstacle']]}"
 
-    def _deadlock_facts(self) -> Iterator[Fact]:
-        if deadlocked := self.evidence["deadlocked"]:
+    def _obstruction_facts(self) -> Iterator[Fact]:
+        if obstruction := self.evidence["obstruction"]:
             name = self.evidence["tasks"][0]["task_id"]
-            yield "Trigger rule", f"{name} has {deadlocked['trigger_rule']}"
-            yield "Upstream of it", words.state_counts(deadlocked["upstream_states"]) or "no row"
+            yield "Trigger rule", f"{name} has {obstruction['trigger_rule']}"
+            yield "Upstream of it", words.state_counts(obstruction["upstream_states"]) or "no row"
 
 
 def _name(task: UndoneTask) -> str:
