@@ -38,9 +38,9 @@ OF_RUN = "WHERE dag_id = :dag AND run_id = :run"
 STORIES = {}
 
 
-def story(since="2", before="9"):
+def story(since="2"):
     def add(function):
-        STORIES[function.__name__] = function, since, before
+        STORIES[function.__name__] = function, since
         return function
 
     return add
@@ -108,9 +108,8 @@ def a_task_is_removed_while_it_waits_to_retry(scene):
 
     assert run.ended() == "success"
     scene.resolved(run)
-    assert run.work_done()["publish", -1] == 2
+    assert run.work_done()["publish", -1] == run.work_done()["finished", -1] == 2
     assert run.work_done()["not_begun", -1] == run.work_done()["extract", -1] == 1
-    print("work", run.work_done())
 
 
 @story()
@@ -167,15 +166,14 @@ def a_task_becomes_mapped_before_it_begins(scene):
     scene.watchdog.catch_up()
     scene.airflow.set_knob("reshaped-may-end", True)
     assert run.ended() == "success"
-    print("reshaped", run.rows())
-    if run.rows().get(("load", 0)) == "success":
-        return scene.is_silent_on(run)
+    if scene.airflow.release >= "3.4":  # It expands the task.
+        scene.is_silent_on(run)
+        return
     scene.reported(run, "task_never_ran", "load")
 
     scene.clear(run, "load")
 
     assert run.ended() == "success"
-    print("reshaped after", run.rows())
     scene.resolved(run)
     assert run.work_done() == {("wait", -1): 1, ("load", 0): 1, ("load", 1): 1}
 
@@ -187,15 +185,9 @@ def an_active_run_is_cleared_onto_a_version_with_one_more_task(scene):
     run.let_go()
     scene.clear(run, "wait", run_on_latest_version=True)
     assert run.ended() == "success"
-    print(
-        "gaining",
-        run.rows(),
-        scene.airflow.query(
-            "SELECT bundle_version, clear_number FROM dag_run WHERE dag_id = 'gaining'"
-        ),
-    )
-    if ("added", -1) in run.rows():
-        return scene.is_silent_on(run)
+    if scene.airflow.release != "3.3.1":  # 3.1 leaves the run on its version, and 3.4 adds the row.
+        scene.is_silent_on(run)
+        return
     scene.reported(run, "task_never_created", "added")
 
     scene.clear(run, "wait", run_on_latest_version=True)
@@ -223,9 +215,10 @@ def a_task_waits_for_one_that_is_outside_its_dates(scene):
 @story()
 def a_task_is_to_expand_over_the_result_of_one_that_was_skipped(scene):
     run = scene.airflow.trigger("starved", "first")
-    if run.ended() == "success":
-        print("starved is fine", run.rows())
-        return scene.is_silent_on(run)
+    run.ended()
+    if not scene.airflow.is_airflow_2:  # It skips the task.
+        scene.is_silent_on(run)
+        return
     assert "no result" in scene.reported(run, "failed_without_failed_task", "load")["summary"]
 
     scene.edit("starved")
@@ -241,14 +234,10 @@ def a_task_waits_for_an_index_that_was_removed(scene):
     run.ended()
     scene.airflow.set_knob("length", 2)
     scene.clear(run)
-    if run.ended() == "success":
-        print(
-            "shrunk is fine",
-            scene.airflow.api("GET", f"{run.path}/taskInstances/load/xcomEntries/return_value")[
-                "value"
-            ],
-        )
-        return scene.is_silent_on(run)
+    run.ended()
+    if scene.airflow.release >= "3.3":  # It passes over the removed index.
+        scene.is_silent_on(run)
+        return
     incident = scene.reported(run, "failed_without_failed_task", "load")
     assert "waited for shard[2]" in incident["summary"]
 
@@ -276,9 +265,8 @@ def pinned_runs_lose_their_version(scene):
     scene.pause("unversioned", False)
     if airflow.release >= "3.3.2":
         airflow.wait(lambda: queued.state() != "queued", "the run to start")
-        time.sleep(30)
-        print("unversioned", queued.state(), queued.rows(), running.state(), running.rows())
-        return scene.is_silent_on(queued, running)
+        scene.is_silent_on(queued, running)
+        return
     assert "never start" in scene.reported(queued, "dag_version_gone")["summary"]
     assert "never end" in scene.reported(running, "dag_version_gone")["summary"]
 
@@ -363,10 +351,8 @@ def a_task_of_a_run_from_before_an_edit_is_marked(scene):
     run.ended()
     scene.edit("grown")
     scene.watchdog.catch_up()
-    run.mark_task("wait", "success") if scene.airflow.is_airflow_2 else run.mark_task(
-        "wait", "failed"
-    )
-    print("grown", run.state(), run.rows())
+    run.mark_task("wait", "success" if scene.airflow.is_airflow_2 else "failed")
+    assert (("added", -1) in run.rows()) == scene.airflow.is_airflow_2
     time.sleep(65)  # Until the run no longer counts as changing.
     scene.is_silent_on(run)
 
@@ -398,7 +384,7 @@ def tasks_are_taken_out_before_they_begin_or_after_they_finish(scene):
     run.reaches("removed", "not_begun")
     scene.airflow.set_knob("trimmed-may-end", True)
     assert run.ended() == "success"
-    print("trimmed", run.rows())
+    assert run.rows()["finished", -1] == "removed"
     scene.is_silent_on(run)
 
 
@@ -434,13 +420,13 @@ def site(request, tmp_path_factory):
                 scene,
                 {
                     name: threads.submit(function, scene)
-                    for name, (function, since, before) in STORIES.items()
-                    if since <= release < before
+                    for name, (function, since) in STORIES.items()
+                    if since <= release
                 },
             )
 
 
-@pytest.mark.applies(where=lambda site, name: STORIES[name][1] <= site < STORIES[name][2])
+@pytest.mark.applies(where=lambda site, name: STORIES[name][1] <= site)
 @pytest.mark.parametrize("name", STORIES)
 def test_story(site, name):
     site[1][name].result()

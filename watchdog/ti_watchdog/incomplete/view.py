@@ -103,7 +103,7 @@ ADVICE: dict[str, tuple[str | Remedy, ...]] = {
         "The scheduler's log may call this a task deadlock. It is no deadlock of the database.",
         "Compare the task's trigger rule with the states upstream of it, and its start and end "
         "dates with the run's logical date.",
-        Remedy(f"Mend the DAG. {CLEAR_DOWNSTREAM}", TRIED_ON),
+        Remedy(f"Mend the DAG. {CLEAR_DOWNSTREAM}", ()),
     ),
     Obstacle.OUTSIDE_ITS_DATES: (
         "Airflow makes no row for a task whose dates leave the run out, but has the tasks "
@@ -122,7 +122,7 @@ ADVICE: dict[str, tuple[str | Remedy, ...]] = {
         "The task's trigger rule lets it run after a skip, but Airflow cannot expand it then.",
         Remedy(
             f"Give it the trigger rule all_success, so that it is skipped too. {CLEAR_DOWNSTREAM}",
-            TRIED_ON,
+            ("2.11.2",),
         ),
     ),
     Obstacle.REMOVED: (
@@ -130,7 +130,7 @@ ADVICE: dict[str, tuple[str | Remedy, ...]] = {
         "counts a removed one as not successful.",
         "Do not mark the removed index as successful: the task that waited would then read the "
         "result of its earlier try.",
-        Remedy(f"Instead, {RUN_ANEW}", ("2.11.2",)),
+        Remedy(f"Instead, {RUN_ANEW}", ("2.11.2", "3.1.7")),
     ),
     Cause.DAG_VERSION_GONE: (
         "The scheduler passes the run by, and Airflow's API refuses to mark or clear it.",
