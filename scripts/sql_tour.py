@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 from tests.support.airflow_db import Airflow, operators, shaped, with_task
+from tests.support.assets import Assets, asset
 from tests.support.processes import wait_for
 from tests.support.servers import Database, execute
 from tests.support.waits import MINUTE, add_triggerer, waited, waiting
@@ -42,6 +43,9 @@ def tour(database: Database, state_dir: Path) -> None:
         _without_the_versions(watch)
         _orphans(airflow, watch)
         _deferrals_that_do_not_move(airflow, watch)
+        if not airflow.is_2:
+            Assets(airflow).declare("on_file", asset("inbox", "arrivals"))
+            watch.poll("triggers")
         if database.server.dialect != "sqlite":
             watch.poll("deadlocks")
             _lock_wait(airflow, watch)

@@ -296,6 +296,13 @@ STORIES = {
             20: ['alertname="AirflowDeferredTasksStranded", cause="task_not_in_dag_version"'],
         },
     ),
+    "a watcher without a trigger has an alert of its own, through a restart": (
+        [
+            *watchdog(),
+            series("orphaned_triggers", "0x4 1x2 0x6 1 0x20", cause="watcher_without_trigger"),
+        ],
+        {4: [], range(5, 25): ['alertname="AirflowAssetWatcherWithoutTrigger"'], 26: []},
+    ),
     "a stalled triggerer fires once for two copies, through a restart, and ends": (
         [
             *watchdog(),

@@ -400,6 +400,27 @@ groups:
             {{ range printf "job:airflow_watchdog_runbooks:info{cluster=%q, namespace=%q, job=%q}" $labels.cluster $labels.namespace $labels.job | query -}}
             {{ .Labels.url }}{{ else }}docs/runbooks.md{{ end }}#airflowdeferredtasksstranded
 
+      # The window outlasts the grace period and two parses, to bridge a restart that loses the state.
+      - alert: AirflowAssetWatcherWithoutTrigger
+        expr: |
+          max by (cluster, namespace, job) (
+            max_over_time(airflow_watchdog_orphaned_triggers{
+              job=~".+", cause="watcher_without_trigger"
+            }[10m])
+          ) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: An asset watcher has no trigger, so its events start no DAG.
+          description: >-
+            {{ $value }} watcher(s) of unpaused DAGs have no trigger.
+            Run `ti-watchdog incidents list --group watcher_without_trigger --status open` to see
+            the DAGs.
+          deployment: *deployment
+          runbook_url: >-
+            {{ range printf "job:airflow_watchdog_runbooks:info{cluster=%q, namespace=%q, job=%q}" $labels.cluster $labels.namespace $labels.job | query -}}
+            {{ .Labels.url }}{{ else }}docs/runbooks.md{{ end }}#airflowassetwatcherwithouttrigger
+
       # The window bridges a restart that loses the state, after which the stall is found anew.
       - alert: AirflowTriggererStalled
         expr: |
