@@ -11,6 +11,7 @@ from ti_watchdog.metadb.source import Snapshot
 from ti_watchdog.recovery.api import AirflowApi
 from ti_watchdog.recovery.readiness import missing_permissions
 from ti_watchdog.triggers.queries import holder_tables
+from ti_watchdog.triggers.watchers import watcher_tables
 from ti_watchdog.vanished.read.runs import required_tables
 from ti_watchdog.vanished.read.screening import size_tables
 from ti_watchdog.vanished.read.surroundings import asset_tables
@@ -65,12 +66,16 @@ def read_access(snapshot: Snapshot) -> Finding:
     optional = {
         "An audit can miss a mapped task's last index": size_tables(snapshot),
         "An incident cannot name the runs that assets started": asset_tables(schema),
+        "An asset watcher that has no trigger is not noticed": watcher_tables(schema),
     }
+    lacks = []
     for consequence, tables in optional.items():
         try:
             schema.require(*tables)
         except UnpermittedError as error:
-            return Finding("grants", "warning", f"{consequence}: {error}.", fix)
+            lacks.append(f"{consequence}: {error}.")
+    if lacks:
+        return Finding("grants", "warning", " ".join(lacks), fix)
     return Finding("grants", "ok", "Every table that the checks need can be read.")
 
 

@@ -1,6 +1,6 @@
 """The check for orphaned triggers: opens an incident once a condition outlasts its grace.
 
-Some polls also take a review: the dearer look at deferrals that do not move.
+Some polls also take reviews: the dearer looks at deferrals that do not move, and at asset watchers.
 """
 
 import time
@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import Generic, TypeVar
 
 from ti_watchdog.checks import Findings, StoredState, batched
 from ti_watchdog.config.settings import Settings
@@ -41,10 +42,12 @@ from ti_watchdog.triggers.model import Doubt, OrphanCause, Stillness, Survey, Wa
 from ti_watchdog.triggers.queries import fetch, survey
 from ti_watchdog.triggers.stalls import Progress, StallFinder, oldest_resumed
 from ti_watchdog.triggers.unstartable import UnstartableFinder
+from ti_watchdog.triggers.watchers import WatcherFinder, WatcherReview
 
-REVIEWED_CAUSES = frozenset(
+OF_DEFERRALS = frozenset(
     (OrphanCause.NO_DAG_VERSION, OrphanCause.TASK_NOT_IN_DAG_VERSION, OrphanCause.STALLED_TRIGGERER)
 )
+REVIEWED_CAUSES = OF_DEFERRALS | {OrphanCause.WATCHER_WITHOUT_TRIGGER}
 POLLS_PER_REVIEW = 6
 LONGEST_PAUSE = timedelta(seconds=30)
 
@@ -83,45 +86,80 @@ class Reviewer:
         return Review(survey.now, orphans, resumed_at, is_complete)
 
 
-class PacedReviews:
+Result = TypeVar("Result", Review, WatcherReview)
+
+
+class Pace(Generic[Result]):
     """Reviews on some polls, and carries the last result through the others."""
 
-    def __init__(self, database: MetadataDatabase, settings: Settings) -> None:
-        self._reviewer = Reviewer(database, settings)
+    def __init__(self, settings: Settings) -> None:
         self._polls_per_review = min(POLLS_PER_REVIEW, LONGEST_PAUSE // settings.poll.interval)
         self._polls_left = 0
-        self._last: Review | None = None
+        self.last: Result | None = None
         self.error: DatabaseError | None = None
         """Why the last one failed."""
 
-    @property
-    def is_complete(self) -> bool:
-        """Whether an orphan that is not listed is known to be over."""
-        return self._last is not None and self._last.is_complete and self.error is None
-
-    def take_if_due(self, survey: Survey) -> Review | None:
-        self._reviewer.progress.note_endings(survey)
+    def take_if_due(self, take: Callable[[], Result]) -> Result | None:
         self._polls_left -= 1
         if self._polls_left > 0:
             return None
         self._polls_left = self._polls_per_review
         try:
-            review = self._reviewer.review(survey)
+            review = take()
         except DatabaseError as error:
             self.error = error
             if not isinstance(error, OverLimitError):  # A read that is too dear must stay rare.
                 self._polls_left = 0
             return None
-        known = {each.identity for each in self._last.orphans} if self._last else set()
+        known = {each.identity for each in self.last.orphans} if self.last else set()
         if not review.is_complete or any(each.identity not in known for each in review.orphans):
             self._polls_left = 0  # To read on, or for the second sighting.
-        self._last, self.error = review, None
+        self.last, self.error = review, None
         return review
 
+
+class Reviews:
+    """Each kind has its own pace, so that one which fails or reads on does not hold the other."""
+
+    def __init__(self, database: MetadataDatabase, settings: Settings) -> None:
+        self._reviewer, self._finder = Reviewer(database, settings), WatcherFinder(database)
+        self._of_deferrals: Pace[Review] = Pace(settings)
+        self._of_watchers: Pace[WatcherReview] = Pace(settings)
+        self._blind_spot: str | None = None
+        self.fresh: dict[OrphanCause, datetime] = {}
+        """The causes that this poll has reviewed, and when."""
+
+    @property
+    def error(self) -> DatabaseError | None:
+        return self._of_deferrals.error or self._of_watchers.error
+
+    def take_if_due(self, survey: Survey) -> Iterator[Findings]:
+        self.fresh = {}
+        self._reviewer.progress.note_endings(survey)
+        if review := self._of_deferrals.take_if_due(lambda: self._reviewer.review(survey)):
+            self.fresh |= dict.fromkeys(OF_DEFERRALS, review.at)
+            age = _age(review.oldest_resumed, survey.now)
+            yield Findings(readings={OLDEST_RESUMED: {(): age}})
+        if watchers := self._of_watchers.take_if_due(self._finder.review):
+            self.fresh[OrphanCause.WATCHER_WITHOUT_TRIGGER] = survey.now
+            before, self._blind_spot = self._blind_spot, watchers.blind_spot
+            if self._blind_spot not in (None, before):
+                yield Findings(events=[("watchers_not_checked", {"reason": self._blind_spot})])
+
+    def have_judged(self, stored: Incident) -> bool:
+        """Whether it is known to be over if it is not listed."""
+        deferrals, watchers = self._of_deferrals, self._of_watchers
+        if stored.cause in OF_DEFERRALS:
+            return bool(deferrals.last and deferrals.last.is_complete and not deferrals.error)
+        if stored.cause == OrphanCause.WATCHER_WITHOUT_TRIGGER:
+            return bool(watchers.last and watchers.last.has_judged(stored.dag_id))
+        return True
+
     def orphans(self, survey: Survey) -> list[Orphan]:
-        """Those of the last review that this poll does not show to be over."""
-        if (last := self._last) is None:
-            return []
+        """Those of the last reviews that this poll does not show to be over."""
+        watchers = self._of_watchers.last.orphans if self._of_watchers.last else []
+        if (last := self._of_deferrals.last) is None:
+            return watchers
         held = survey.held_by_undeferred
 
         def lasts(orphan: Orphan) -> bool:
@@ -133,7 +171,7 @@ class PacedReviews:
             has_moved = self._reviewer.progress.has_ended_one(job, last.at)
             return job in survey.live_triggerers and not has_moved
 
-        return list(filter(lasts, last.orphans))
+        return [*filter(lasts, last.orphans), *watchers]
 
 
 @dataclass(slots=True)
@@ -169,7 +207,7 @@ class TriggerCheck:
         self._sightings: dict[Identity, _Sighting] = {}
         self._reported: dict[str, Confidence] | None = None
         self._last: Survey | None = None
-        self._reviews = PacedReviews(database, settings)
+        self._reviews = Reviews(database, settings)
         self._polled_at = time.monotonic()
 
     def poll(self, store: StoredState) -> Iterator[Findings]:
@@ -186,12 +224,11 @@ class TriggerCheck:
             yield Findings(save={HABITS_KEY: triggerers.habits}, rests_on_absence=has_lost_one)
         if str(release) != last_seen_release(store):
             yield Findings(save={RELEASE_KEY: str(release)})
-        if review := self._reviews.take_if_due(found):
-            yield Findings(readings={OLDEST_RESUMED: {(): _age(review.oldest_resumed, found.now)}})
+        yield from self._reviews.take_if_due(found)
         orphans = worth_reporting(orphans) + self._reviews.orphans(found)
         self._note(orphans, found.now)
         yield from self._resolve(store, reported, orphans)
-        for batch in batched(each for each in orphans if self._is_due(each, reported, review)):
+        for batch in batched(each for each in orphans if self._is_due(each, reported)):
             with self._database.snapshot() as snapshot:
                 detailed = with_details(snapshot, batch)
             incidents: list[Incident] = [
@@ -218,10 +255,9 @@ class TriggerCheck:
             is_paging = reported.get(incident_id) is Confidence.CONFIRMED
             if not (is_paging and orphan.doubt is Doubt.MAY_BE_FULL):
                 present.add(incident_id)
-        undecided = () if self._reviews.is_complete else REVIEWED_CAUSES
         for ids in batched(sorted(reported.keys() - present)):
             stored = list(filter(None, map(store.get, ids)))
-            kept = {each.id for each in stored if each.cause in undecided}
+            kept = {each.id for each in stored if not self._reviews.have_judged(each)}
             over = [cleared(each) for each in stored if each.id not in kept]
             yield Findings(over, rests_on_absence=bool(over))
             for incident_id in set(ids) - kept:
@@ -240,9 +276,7 @@ class TriggerCheck:
                 sighting = _Sighting(orphan_id(orphan), now, orphan.wait_reason)
             self._sightings[orphan.identity] = sighting
 
-    def _is_due(
-        self, orphan: Orphan, reported: dict[str, Confidence], review: Review | None
-    ) -> bool:
+    def _is_due(self, orphan: Orphan, reported: dict[str, Confidence]) -> bool:
         sighting = self._sightings[orphan.identity]
         known = reported.get(sighting.incident_id)
         is_news = known is None or (known is Confidence.SUSPECTED and not orphan.is_only_suspected)
@@ -252,12 +286,14 @@ class TriggerCheck:
         has_lasted = timedelta(seconds=sighting.seconds) >= grace
         if orphan.cause not in REVIEWED_CAUSES:
             return has_lasted
-        if review is None:
+        if (reviewed_at := self._reviews.fresh.get(orphan.cause)) is None:
             return False  # It is only remembered, and may have been mended since.
         if orphan.stall:
             return orphan.stall.stillness is Stillness.SHOWN
         changed_at = orphan.row.updated_at if orphan.row and not orphan.doubt else None
-        return has_lasted or (changed_at is not None and review.at - changed_at >= grace)
+        if orphan.watcher:
+            changed_at = orphan.watcher.missing_since
+        return has_lasted or (changed_at is not None and reviewed_at - changed_at >= grace)
 
 
 def _age(moment: datetime | None, now: datetime) -> float:
@@ -277,7 +313,9 @@ def _readings(found: Survey, orphans: list[Orphan]) -> Findings:
     )
 
 
-def audit_triggers(database: MetadataDatabase, settings: Settings) -> Iterator[Incident]:
+def audit_triggers(
+    database: MetadataDatabase, settings: Settings, note: Callable[[str], object] = lambda _: None
+) -> Iterator[Incident]:
     """The triggers that are orphaned now, judged from one look."""
     found, orphans, _ = _survey_orphans(database, settings, Triggerers(settings))
     yield from _incidents(database, settings, found, worth_reporting(orphans))
@@ -290,6 +328,12 @@ def audit_triggers(database: MetadataDatabase, settings: Settings) -> Iterator[I
         if not (each.stall and each.stall.stillness is Stillness.TOO_SHORT)
     ]
     yield from _incidents(database, settings, found, reviewed)
+    finder = WatcherFinder(database)
+    while not (watchers := finder.review()).is_complete:
+        pass
+    if watchers.blind_spot:
+        note(f"Not every asset watcher was checked: {watchers.blind_spot}.")
+    yield from _incidents(database, settings, found, watchers.orphans)
 
 
 def _incidents(
@@ -314,6 +358,8 @@ class OrphanAudit:
         """By cause and confidence."""
         self.error: DatabaseError | None = None
         """Kept for the end, so that the lost rows are still reported whole."""
+        self.notes: list[str] = []
+        """What it could not see."""
 
     @property
     def confirmed(self) -> int:
@@ -323,7 +369,7 @@ class OrphanAudit:
         self, database: MetadataDatabase, settings: Settings, is_wanted: Callable[[str], bool]
     ) -> Iterator[Incident]:
         try:
-            for incident in audit_triggers(database, settings):
+            for incident in audit_triggers(database, settings, self.notes.append):
                 if is_wanted(incident.dag_id or ""):
                     self.found[incident.cause or "", incident.confidence] += 1
                     yield incident

@@ -18,6 +18,7 @@ from ti_watchdog.triggers.model import (
     TaskRow,
     Trigger,
     WaitReason,
+    Watcher,
 )
 
 Identity = tuple[str | int | None, ...]
@@ -40,6 +41,7 @@ class Orphan(NamedTuple):
     wait_reason: WaitReason | None = None
     stall: Stall | None = None
     doubt: Doubt | None = None
+    watcher: Watcher | None = None
 
     @property
     def reason(self) -> Doubt | WaitReason | None:
@@ -55,6 +57,8 @@ class Orphan(NamedTuple):
         """What happened. The incident's id is made of it, so it can never change."""
         if self.stall:
             return self.cause.value, self.stall.triggerer.id
+        if watcher := self.watcher:
+            return self.cause.value, watcher.dag_id, watcher.asset, *watcher.names
         if (row := self.row) is None:
             return self.cause.value, self.trigger_id
         task = row.run, row.dag_id, row.run_id, row.task_id, row.map_index, row.iteration

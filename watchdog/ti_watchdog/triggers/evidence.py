@@ -62,6 +62,14 @@ class StallFacts(TypedDict):
     """At most 10."""
 
 
+class WatcherFacts(TypedDict):
+    asset: Annotated[str, Name("asset")]
+    names: list[Annotated[str, Name("watcher")]]
+    """The watcher's. Several, if the database does not show which of them lacks a trigger."""
+    classpath: TriggerClass
+    dag_parsed_at: Time | None
+
+
 class OrphanEvidence(TypedDict):
     trigger_id: int | None
     trigger: TriggerFacts | None
@@ -77,5 +85,7 @@ class OrphanEvidence(TypedDict):
     """Null if the database knows of none."""
     stall: NotRequired[StallFacts]
     """Only of a stalled triggerer."""
+    watcher: NotRequired[WatcherFacts]
+    """Only of a watcher without a trigger."""
     advice: NotRequired[list[Plain]]
     """What to do, in order. Do not parse it."""

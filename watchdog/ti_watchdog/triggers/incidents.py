@@ -42,6 +42,8 @@ class DetailedOrphan:
     def since(self, heartbeat_limit: timedelta | None) -> datetime | None:
         """A moment since which the database shows it to have been so."""
         cause, details = self.orphan.cause, self.details
+        if self.orphan.watcher:
+            return self.orphan.watcher.missing_since
         if self.orphan.row:
             row = self.orphan.row
             return row.trigger_timeout if cause is OrphanCause.OVERDUE_TIMEOUT else row.updated_at
@@ -98,6 +100,13 @@ def orphan_incident(
     }
     if orphan.stall:
         evidence["stall"] = _stall_facts(orphan.stall)
+    if watcher := orphan.watcher:
+        evidence["watcher"] = {
+            "asset": watcher.asset,
+            "names": list(watcher.names),
+            "classpath": watcher.classpath,
+            "dag_parsed_at": iso(watcher.parsed_at),
+        }
     is_confirmed = has_outlasted_grace and not orphan.is_only_suspected
     incident = Incident(
         id=orphan_id(orphan),
@@ -105,7 +114,7 @@ def orphan_incident(
         confidence=Confidence.CONFIRMED if is_confirmed else Confidence.SUSPECTED,
         detected_at=utc_now(),
         summary="",
-        dag_id=row.dag_id if row else None,
+        dag_id=about.dag_id if (about := row or watcher) else None,
         run_id=row.run_id if row else None,
         task_id=row.task_id if row else None,
         map_index=row.map_index if row else None,

@@ -20,6 +20,7 @@ class OrphanCause(StrEnum):
     NO_DAG_VERSION = "no_dag_version"
     TASK_NOT_IN_DAG_VERSION = "task_not_in_dag_version"
     STALLED_TRIGGERER = "stalled_triggerer"
+    WATCHER_WITHOUT_TRIGGER = "watcher_without_trigger"
 
 
 class WaitReason(StrEnum):
@@ -35,6 +36,7 @@ class Doubt(StrEnum):
     MAY_BE_FULL = "triggerers_may_be_full"
     MAY_BE_ALIVE = "heartbeat_may_be_slow"
     MAY_START_IT = "release_may_start_it"
+    MAY_AWAIT_A_PARSE = "dag_may_await_a_parse"
 
 
 class Room(Enum):
@@ -125,6 +127,18 @@ class Stall(NamedTuple):
     deferrals: int
     late: list[LateDeferral]
     stillness: Stillness
+
+
+class Watcher(NamedTuple):
+    """One that a DAG declares, and that has no trigger."""
+
+    dag_id: str
+    asset: str
+    names: tuple[str, ...]
+    """Several, if the rows do not show which of them it is."""
+    classpath: str
+    parsed_at: datetime | None
+    missing_since: datetime | None = None
 
 
 @dataclass(frozen=True, slots=True)

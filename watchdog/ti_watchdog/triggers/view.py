@@ -30,9 +30,11 @@ TERMS: dict[str, str] = {
     OrphanCause.NO_DAG_VERSION: "a task with no DAG version",
     OrphanCause.TASK_NOT_IN_DAG_VERSION: "a task missing from its DAG version",
     OrphanCause.STALLED_TRIGGERER: "a live triggerer with no deferral ending",
+    OrphanCause.WATCHER_WITHOUT_TRIGGER: "an asset watcher with no trigger",
     Doubt.MAY_BE_FULL: "the triggerers may have been full",
     Doubt.MAY_BE_ALIVE: "the triggerer may only have had a slow heartbeat",
     Doubt.MAY_START_IT: "it may have been Airflow 3.3.2, which starts such a trigger",
+    Doubt.MAY_AWAIT_A_PARSE: "the DAG's file may not have been parsed again yet",
 }
 # By the doubt if there is one, and else by the cause.
 FINDINGS: dict[str | None, str] = {
@@ -48,12 +50,16 @@ FINDINGS: dict[str | None, str] = {
     "trigger {id}",
     OrphanCause.TASK_NOT_IN_DAG_VERSION: "{task} was not in its DAG version, so no triggerer could "
     "start trigger {id}, and other triggers could be held up with it",
+    OrphanCause.WATCHER_WITHOUT_TRIGGER: "{watcher} had no trigger, so no event that it watches "
+    "for could start {dag}",
     Doubt.MAY_BE_FULL: "no triggerer had taken trigger {id}, so {task} could not wake yet. "
     "They may all have been full",
     Doubt.MAY_BE_ALIVE: "the triggerer of trigger {id} was dead or had a slow heartbeat, "
     "so {task} may have been unable to wake",
     Doubt.MAY_START_IT: "{task} was not in its DAG version, and a triggerer had failed, "
     "perhaps over trigger {id}",
+    Doubt.MAY_AWAIT_A_PARSE: "{watcher} had no trigger, so it could not start {dag}. "
+    "The next parse of the DAG's file may have made one",
 }
 
 
@@ -92,9 +98,10 @@ NEW_VERSION = (
     "description is enough. The scheduler then moves the run's unfinished tasks to that version, "
     "and the trigger starts with nothing run twice."
 )
+WATCHERS_TRIED = ("3.0.6", "3.1.7", "3.3.1", "3.4.1")
 
-# `tests/e2e/test_deferrals.py` follows these steps. No sentence names anything of the site's own,
-# so an anonymized export keeps them whole.
+# `test_deferrals.py` and `test_watchers.py` of `tests/e2e` follow these steps. No sentence names
+# anything of the site's own, so an anonymized export keeps them whole.
 ADVICE: dict[str, tuple[str | Remedy, ...]] = {
     OrphanCause.DANGLING_TRIGGER_ID: (
         RUNS_AGAIN,
@@ -182,6 +189,22 @@ ADVICE: dict[str, tuple[str | Remedy, ...]] = {
             ALL_TRIED,
         ),
     ),
+    OrphanCause.WATCHER_WITHOUT_TRIGGER: (
+        "Airflow makes a watcher's trigger when it parses the DAG's file, so restarting the "
+        "triggerer does not help. Once the trigger runs, it can start the DAG for whatever has "
+        "been waiting, such as the messages in a queue.",
+        Remedy(
+            "Start the DAG processor if none runs, and have the file parsed again: the Reparse "
+            "button on the DAG's page sends PUT /api/v2/parseDagFile/FILE_TOKEN.",
+            WATCHERS_TRIED,
+        ),
+        Remedy(
+            "If the trigger stays away, or comes and goes, look for the same asset without this "
+            "watcher, in a task's outlets or inlets or in another DAG's schedule. Airflow keeps "
+            "only the watchers of the definition that it parsed last, so give each the same ones.",
+            WATCHERS_TRIED,
+        ),
+    ),
 }
 
 
@@ -208,6 +231,7 @@ class OrphanView(IncidentView[OrphanEvidence]):
             ("Class", trigger and trigger["classpath"]),
             *self._triggerer_facts(),
             *self._stall_facts(),
+            *self._watcher_facts(),
             ("Queue", trigger and trigger["queue"]),
             ("Team", trigger and trigger["team_name"]),
             ("Task state then", task and words.state(task["state"])),
@@ -241,6 +265,8 @@ class OrphanView(IncidentView[OrphanEvidence]):
     def thing(self) -> str:
         if "stall" in self.evidence and (triggerer := self.evidence.get("triggerer")):
             return words.joined(f"triggerer {triggerer['id']}", triggerer["hostname"])
+        if watcher := self.evidence.get("watcher"):
+            return f"{self.incident.dag_id} / watcher {' or '.join(watcher['names'])}"
         trigger_id = self.evidence["trigger_id"]
         return f"trigger {trigger_id}" if trigger_id else super().thing()
 
@@ -276,7 +302,15 @@ class OrphanView(IncidentView[OrphanEvidence]):
         if incident.task_id:
             task = f"task {self.task_name()} in run {incident.run_id} of {incident.dag_id}"
         finding = FINDINGS.get(found["reason"]) or FINDINGS.get(incident.cause)
-        return (finding or "trigger {id} was orphaned").format(id=found["trigger_id"], task=task)
+        return (finding or "trigger {id} was orphaned").format(
+            id=found["trigger_id"], task=task, watcher=self._watcher(), dag=incident.dag_id
+        )
+
+    def _watcher(self) -> str:
+        if (watcher := self.evidence.get("watcher")) is None:
+            return "a watcher"
+        which = "watcher" if len(watcher["names"]) == 1 else "at least one of the watchers"
+        return f"{which} {enumerated(watcher['names'])} of asset {watcher['asset']}"
 
     def _clocks(self) -> str | None:
         """Why the timeline has the report before the sighting."""
@@ -297,6 +331,13 @@ class OrphanView(IncidentView[OrphanEvidence]):
             yield label, words.joined(f"job {triggerer['id']}", triggerer["hostname"])
             yield "Its last heartbeat then", words.moment_in_utc(triggerer["last_heartbeat_at"])
             yield "It ended", words.moment_in_utc(triggerer["ended_at"])
+
+    def _watcher_facts(self) -> Iterator[tuple[str, str | None]]:
+        if watcher := self.evidence.get("watcher"):
+            yield "Asset", watcher["asset"]
+            yield "Watcher", " or ".join(watcher["names"])
+            yield "Class", watcher["classpath"]
+            yield "DAG last parsed", words.moment_in_utc(watcher["dag_parsed_at"])
 
     def _stall_facts(self) -> Iterator[Fact]:
         if stall := self.evidence.get("stall"):
