@@ -1,115 +1,30 @@
 """Whatever way a text came by, `ti-watchdog deadlocks` reads it whole, or says why not."""
 
-import csv
 import gzip
-import io
 import json
 import lzma
 import re
-import textwrap
 
 import pytest
 
 from tests.deadlocks.saved import POSTGRESQL, STATUS, STDERR, TEXTS, TRACEBACKS, explained, run
+from tests.deadlocks.wrappings import EXPORTS, LAYOUTS, OF_INNODB, PASTES, messages, soft_wrapped
 from ti_watchdog.deadlocks.pasted import MAX_INPUT_BYTES
 
 LOG = TEXTS["mysql-8.0-log"]
 IN_ENGLISH = {name: text for name, text in POSTGRESQL.items() if name.startswith("16")}
+TIMES = {"kubectl": "2026-01-05T10:00:00.123456Z", "journald": "2026-01-05T10:00:00.000000Z"}
+LOST_SAVEPOINT = "MySQLdb.OperationalError: (1305, 'SAVEPOINT sa_savepoint_1 does not exist')"
+TIMED_OUT = """(psycopg.errors.QueryCanceled) canceling statement due to statement timeout
+CONTEXT:  while deleting tuple (3,9) in relation "trigger"
+
+[SQL: DELETE FROM trigger WHERE trigger.id IN (%(id_1)s, %(id_2)s)]
+[parameters: {'id_1': 's3cret'}]
+"""
 
 
-def each_line(prefix):
-    return lambda text: "".join(f"{prefix}{line}\n" for line in text.splitlines())
-
-
-def escaped(text):
-    return text.replace("\\", "\\\\").replace("\n", "\\n")
-
-
-PASTES = {
-    "gzip": lambda text: gzip.compress(text.encode()),
-    "tab-indented": lambda text: textwrap.indent(text, "\t"),
-    "crlf": lambda text: text.replace("\n", "\r\n"),
-    "bom": lambda text: "\ufeff" + text,
-    "PowerShell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "big-endian": lambda text: f"\ufeff{text}".encode("utf-16-be"),
-    "indented": lambda text: textwrap.indent(text, "    "),
-    "double spaced": lambda text: text.replace("\n", "\n\n"),
-    "no-break spaces": lambda text: text.replace(" ", "\xa0"),
-    "backslash G": lambda text: (
-        f"{'*' * 27} 1. row {'*' * 27}\n  Type: InnoDB\n  Name: \nStatus: \n{text}\n1 row in set"
-    ),
-    "batch mode": lambda text: f"Type\tName\tStatus\nInnoDB\t\t{escaped(text)}\n",
-    "python repr": lambda text: repr([("InnoDB", "", text)]),
-    "json": lambda text: json.dumps({"Type": "InnoDB", "Status": text}),
-    "indented json": lambda text: json.dumps([{"Type": "InnoDB", "Status": text}], indent=2),
-    "docker's json log": lambda text: "".join(
-        json.dumps({"log": f"{line}\n", "stream": "stderr"}) + "\n" for line in text.splitlines()
-    ),
-    "markdown": lambda text: f"We see this twice a day:\n\n```\n{text}\n```\n",
-    "quoted": each_line("> "),
-    "syslog": each_line("Mar  2 09:15:07 db-1 mysqld[812]: "),
-    "compose": each_line("\x1b[36mmysql-1  |\x1b[0m "),
-    "kubectl": each_line("2026-01-05T10:00:00.123456789Z "),
-}
-
-
-def hard_wrapped(text, width=80):
-    lines = text.expandtabs().splitlines()
-    return "\n".join(
-        line[at : at + width] for line in lines for at in range(0, len(line) + 1, width)
-    )
-
-
-def soft_wrapped(text, width=80):
-    options = {"break_long_words": False, "break_on_hyphens": False}
-    return "\n".join(textwrap.fill(line, width, **options) for line in text.splitlines())
-
-
-def messages(text):
-    """As a log service takes them: a line with no time belongs to the one before."""
-    return [each.rstrip("\n") for each in re.split(r"(?m)^(?=\d{4}-\d\d-\d\d)", text) if each]
-
-
-def as_csv(entries):
-    out = io.StringIO()
-    csv.writer(out).writerows([("@timestamp", "@message"), *((17, each) for each in entries)])
-    return out.getvalue()
-
-
-OF_INNODB = {
-    "no stars": lambda text: text.replace("*** ", ""),
-    "no stars, rules or backticks": lambda text: re.sub(r"(?m)\*\*\* |^[-=]{4,}\n|`", "", text),
-    "escaped stars": lambda text: text.replace("*** ", "\\*\\*\\* "),
-    "one line with no stars": lambda text: " ".join(text.replace("*** ", "").split()),
-}
-LAYOUTS = {
-    "one line": lambda text: " ".join(text.split()),
-    "a line for each paragraph": lambda text: "\n\n".join(
-        " ".join(part.split()) for part in text.split("\n\n")
-    ),
-    "wrapped by a terminal": hard_wrapped,
-    "wrapped at spaces": soft_wrapped,
-    "wrapped at 72": lambda text: soft_wrapped(text, 72),
-    "no indent": lambda text: re.sub(r"(?m)^\s+", "", text),
-    "last line first": lambda text: "\n".join(text.splitlines()[::-1]),
-}
-EXPORTS = {
-    "text": "\n".join,
-    "CloudWatch": lambda entries: json.dumps(
-        {"events": [{"timestamp": 17, "message": each} for each in entries]}, indent=4
-    ),
-    "Logs Insights": lambda entries: json.dumps(
-        {"results": [[{"field": "@message", "value": each}] for each in entries]}
-    ),
-    "gcloud": lambda entries: json.dumps([{"textPayload": each} for each in entries], indent=2),
-    "jq": lambda entries: "\n".join(json.dumps({"message": each}, indent=2) for each in entries),
-    "JSON lines": lambda entries: "\n".join(json.dumps({"message": each}) for each in entries),
-    "CSV": as_csv,
-}
-
-
-def assert_reads_alike(text, changed):
-    original = [each["evidence"] for each in explained(text)]
+def assert_reads_alike(text, changed, **but_for):
+    original = [each["evidence"] | but_for for each in explained(text)]
     assert original
     assert [each["evidence"] for each in explained(changed)] == original
 
@@ -117,8 +32,10 @@ def assert_reads_alike(text, changed):
 @pytest.mark.parametrize("paste", PASTES)
 def test_a_paste_reads_as_the_original(paste):
     for text in (*TEXTS.values(), *IN_ENGLISH.values(), *TRACEBACKS.values()):
+        is_dated_by_it = paste in TIMES and text in TRACEBACKS.values()
+        time = {"occurred_at": TIMES[paste]} if is_dated_by_it else {}
         if (paste, text) != ("python repr", POSTGRESQL["16-jsonlog"]):
-            assert_reads_alike(text, PASTES[paste](text))
+            assert_reads_alike(text, PASTES[paste](text), **time)
 
 
 @pytest.mark.parametrize("name", TEXTS)
@@ -218,13 +135,20 @@ def test_input_that_cannot_be_read_is_refused(make, cause):
         ("(1205, 'Lock wait timeout exceeded; try restarting transaction')", "a long wait"),
         ("ERROR - Task deadlock (no runnable tasks); marking run failed", "ti-watchdog audit"),
         (POSTGRESQL["16-csvlog"].replace(",", ";"), "a spreadsheet"),
+        (f"{LOST_SAVEPOINT}\n[SQL: ROLLBACK TO SAVEPOINT sa_savepoint_1]", "error 1213 higher"),
+        (TIMED_OUT, "row lock that statement_timeout ended, in the triggerer's delete of unused"),
+        (json.dumps({"message": TIMED_OUT}), "(triggerer: clean_unused). The server keeps no"),
+        (TIMED_OUT.replace("CONTEXT", "").replace("tuple", ""), "was slow or waited for a lock"),
+        ("LockNotAvailable: could not obtain lock on row in relation", "would not wait"),
+        ("InFailedSqlTransaction: current transaction is aborted, commands", "the first error"),
         ("We had a deadlock.", "in another form. Expected"),
         ("hello", "Expected the output of SHOW ENGINE"),
     ],
-    ids=range(8),
+    ids=range(14),
 )
 def test_a_text_without_a_report_gives_none_and_says_what_it_is(text, cause):
     result = run(text, "--format", "json")
     assert (result.exit_code, result.stdout) == (0, "[]\n")
     assert "no deadlock report in this text" in result.stderr
+    assert "s3cret" not in result.stderr
     assert cause in result.stderr

@@ -7,7 +7,7 @@ import click
 
 from ti_watchdog.cli.options import PathType
 from ti_watchdog.cli.output import tell
-from ti_watchdog.deadlocks.pasted import MAX_INPUT_BYTES, decode, explain_text, why_none
+from ti_watchdog.deadlocks.pasted import GARBLED, MAX_INPUT_BYTES, decode, explain_text, why_none
 from ti_watchdog.render.formats import write_json, write_text
 
 
@@ -27,7 +27,10 @@ def command(file: Path, form: str) -> None:
     """
     with click.open_file(str(file), "rb") as saved:
         text = decode(saved.read(MAX_INPUT_BYTES + 1), tell)
-    incidents = explain_text(text, tell)
-    if not incidents:
+    warnings: list[str] = []
+    incidents = explain_text(text, warnings.append)
+    for warning in dict.fromkeys(warnings):
+        tell(warning)
+    if not incidents and not any(GARBLED in each for each in warnings):
         tell(f"no deadlock report in this text. {why_none(text)}")
     (write_json if form == "json" else write_text)(incidents, sys.stdout)

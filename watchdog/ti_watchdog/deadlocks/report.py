@@ -18,6 +18,9 @@ from ti_watchdog.words import counted
 # InnoDB cuts a statement at about 3,000 characters. Nothing that names one comes later than this.
 MAX_STATEMENT = 16_000
 
+# An id, or what a person has put in its place before sharing the text: pid_A, <redacted>, ***.
+ANY_ID = r"[\w<>\[\]{}*#?$-]{1,30}"
+
 # The gaps that a report can have. They are stored, and the advice goes by two of them.
 FROM_CLIENT = "This is the error that the losing side got. It does not show the other's statement."
 NO_STATEMENT = "The error is not followed by `[SQL: ...]`, so the losing statement is not known."
@@ -25,6 +28,7 @@ NO_DETAIL_LINES = (
     "The message has no DETAIL: the server's log_error_verbosity is terse, or those lines were "
     "not copied."
 )
+UNKNOWN_DETAIL = "The message's DETAIL has a form that is not known: it was edited or damaged."
 NO_CYCLE = "The text ends or is damaged inside the list of waits."
 NO_STATEMENTS = "A statement is missing: the text ends early, or the server did not know it."
 CUT_STATEMENT = "The server cut a statement off at track_activity_query_size."
@@ -96,6 +100,8 @@ class Transaction:
     blocker_pid: int | None = None
     """PostgreSQL names it. InnoDB's is worked out from the locks."""
     is_statement_cut: bool = False
+    named: tuple[str, str] | None = field(default=None, repr=False)
+    """Its process and its blocker as PostgreSQL's report has them, which may be in words."""
 
 
 @dataclass(slots=True)
@@ -116,6 +122,9 @@ class Report:
     """PostgreSQL's, if it is known. InnoDB's locks name their schemas."""
     is_from_client: bool = False
     """It is the error that the victim got, and not the server's own report."""
+    has_unknown_detail: bool = False
+    is_redacted: bool = False
+    """Words stand in the place of its ids, and may stand for others in the next report."""
     is_finished: bool = False
     """Nothing that is written after it can still belong to it."""
 
@@ -157,13 +166,16 @@ def report_id(report: Report) -> str:
         facts = sorted(f"{t.trx_id}/{t.thread_id}/{t.query_id}" for t in report.transactions)
     else:
         facts = [str(report.occurred_at), *map(mask_unknown_text, report.unparsed)]
+    if report.is_redacted and not report.is_from_client:
+        facts += _when(report)
     return incident_id(Kind.DEADLOCK, *facts)
 
 
 def _of_postgresql(report: Report) -> list[str]:
     """Only numbers count, as the words are translated."""
+    parts = r"\S+" if report.is_redacted else r"\d+"
     waits = sorted(
-        "/".join([str(side.thread_id), *re.findall(r"\d+", side.waits_for.target or "")])
+        "/".join([str(side.thread_id), *re.findall(parts, side.waits_for.target or "")])
         for side in report.transactions
         if side.waits_for
     )
@@ -192,7 +204,7 @@ def gaps_of(report: Report) -> Iterator[str]:
             yield NO_STATEMENT
     elif report.engine == "postgresql":
         if not report.locks:
-            yield NO_DETAIL_LINES
+            yield UNKNOWN_DETAIL if report.has_unknown_detail else NO_DETAIL_LINES
         elif not is_cycle(sides):
             yield NO_CYCLE
         elif not all(each.statement for each in sides):
@@ -211,5 +223,7 @@ def gaps_of(report: Report) -> Iterator[str]:
 
 
 def is_cycle(sides: list[Transaction]) -> bool:
-    pids = [each.thread_id for each in sides]
-    return len(sides) > 1 and [each.blocker_pid for each in sides] == [*pids[1:], pids[0]]
+    pids, blockers = zip(
+        *(each.named or (each.thread_id, each.blocker_pid) for each in sides), strict=True
+    )
+    return len(sides) > 1 and blockers == (*pids[1:], pids[0])

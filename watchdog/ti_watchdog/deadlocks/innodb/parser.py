@@ -9,7 +9,15 @@ from datetime import datetime
 from re import Match
 
 from ti_watchdog.deadlocks.innodb.records import RECORDS_WITH_FIELDS, locked_rows
-from ti_watchdog.deadlocks.report import MAX_STATEMENT, Field, Lock, Record, Report, Transaction
+from ti_watchdog.deadlocks.report import (
+    ANY_ID,
+    MAX_STATEMENT,
+    Field,
+    Lock,
+    Record,
+    Report,
+    Transaction,
+)
 
 _MAX_UNPARSED_LINES = 40
 # Every column that identifies a row comes early in its record.
@@ -52,19 +60,22 @@ _VICTIM = re.compile(rf"(?:{_STARS})?WE ROLL BACK TRANSACTION \((?P<place>\d{{1,
 # TRANSACTION 18706, ACTIVE 0 sec starting index read
 # MariaDB prints an address, "(0x7f3a5c0e1b80)", for a transaction that has not written.
 _TRANSACTION = re.compile(
-    r"TRANSACTION (?P<id>[0-9A-Fa-f]{1,20}(?: \d{1,20})?|\(0x[0-9a-f]{1,16}\)), "
+    r"TRANSACTION (?P<id>[0-9A-Fa-f]{1,20}(?: \d{1,20})?|\(0x[0-9a-f]{1,16}\)"
+    rf"|{ANY_ID}(?=, ACTIVE)), "
     r"(?:ACTIVE (?:\(PREPARED\) )?(?P<seconds>\d{1,12}))?"
 )
 # LOCK WAIT 6 lock struct(s), heap size 1128, 2 row lock(s)
 _LOCK_COUNTS = re.compile(
     r"(?:[A-Z]+ ){0,2}\d+ lock struct\(s\)(?:, heap size \d+, (?P<rows>\d{1,15}) row lock)?"
 )
-# Lines that carry nothing we report: rules, brackets, Markdown fences, the client's footer.
-_IGNORED = re.compile(r"\W*$|```\w+$|mysql tables in use \d|\d+ rows? in set")
+# Lines that carry nothing we report: rules, brackets, Markdown fences, the client's own lines.
+_IGNORED = re.compile(r"\W*$|```\w+$|mysql tables in use \d|\d+ rows? in set|Type Name Status$")
 # MySQL thread id 24, OS thread handle 1403322, query id 108 localhost 127.0.0.1 root updating
 _THREAD = re.compile(
-    r"(?:MySQL|MariaDB) thread id (?P<thread>\d{1,20})"
-    r"(?:, OS thread handle \w+)?(?:, query id (?P<query>\d{1,20}) ?(?P<client>.*))?"
+    r"(?:MySQL|MariaDB) thread id (?:(?P<thread>\d{1,20})\b|"
+    rf"{ANY_ID}(?=, ))"
+    rf"(?:, OS thread handle {ANY_ID})?"
+    rf"(?:, query id (?:(?P<query>\d{{1,20}})\b|{ANY_ID}) ?(?P<client>.*))?"
 )
 _ADDRESS = re.compile(r"\d{1,3}(?:\.\d{1,3}){3}$|[0-9a-f]*:[0-9a-f:.]+$")
 _ACCOUNT_PART = re.compile(r"[\w.:@%-]{1,255}$")
@@ -75,7 +86,7 @@ _LOCK = re.compile(
     r"(?:RECORD LOCKS space id (?P<space>\d{1,12}) page no (?P<page>\d{1,12}) n bits \d+ "
     r"index (?P<index>.{1,200}?) of|TABLE LOCK) "
     rf"table (?:(?P<schema>{_NAME})\.)?(?P<table>{_NAME})(?: /\*[^*]*+\*/)? "
-    r"trx id (?P<trx>[0-9A-Fa-f]{1,20}(?: \d{1,20})?) "
+    rf"trx id (?P<trx>{ANY_ID}(?: \d{{1,20}})?) "
     r"lock[_ ]mode (?P<mode>AUTO-INC|IS|IX|S|X)\b(?P<rest>.*)"
 )
 _LOCK_START = ("RECORD LOCKS ", "TABLE LOCK ")
@@ -290,7 +301,8 @@ class _Parser:
         if self._transaction().thread_id is not None:
             self._open().transactions.append(Transaction())
         transaction = self._transaction()
-        transaction.thread_id = int(match["thread"])
+        transaction.thread_id = int(match["thread"]) if match["thread"] else None
+        self._open().is_redacted |= not match["thread"]
         transaction.query_id = int(match["query"]) if match["query"] else None
         transaction.host, transaction.user = _parse_client(match["client"] or "")
         self._statement, self._statement_size = [], 0

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import pydantic_core
 
-from ti_watchdog.deadlocks.report import MAX_STATEMENT, Lock, Report, Transaction, is_cycle
+from ti_watchdog.deadlocks.report import ANY_ID, MAX_STATEMENT, Lock, Report, Transaction, is_cycle
 
 SQLSTATE = "40P01"
 TITLE = "deadlock detected"
@@ -56,20 +56,26 @@ _JSON_KEYS = {
 }
 
 _MODE = r"(?:Access|Row|Share|Update|Exclusive){1,3}Lock"
+_OBJECT = r"[\w,/()\[\]<>{}*#?$-]{1,60}"
 # Process 11 waits for ShareLock on transaction 754; blocked by process 22.
 WAIT = re.compile(
-    rf"Process (?P<pid>\d{{1,10}}) waits for (?P<mode>{_MODE}) on "
-    r"(?P<target>[\w ,./()\[\]]{1,200}); blocked by process (?P<blocker>\d{1,10})(?:\.|$)"
+    rf"Process (?P<pid>{ANY_ID}) waits for (?P<mode>{_MODE}) on "
+    rf"(?P<target>(?:[a-z_.]{{2,30}} ){{1,3}}{_OBJECT}(?: of [a-z]{{2,20}} {_OBJECT}){{0,3}}); "
+    rf"blocked by process (?P<blocker>{ANY_ID})(?:\.|$)"
 )
 # Prozess 11 wartet auf ShareLock-Sperre auf Transaktion 754; blockiert von Prozess 22.
 TRANSLATED_WAIT = re.compile(
+    r"(?!.{0,300}?(?:waits for|blocked by))"
     rf"(?=.{{0,300}}?(?P<mode>{_MODE}))\D{{0,30}}(?P<pid>\d{{1,10}})"
     r"(?P<target>\D.{1,300}?\D)(?P<blocker>\d{1,10})\D{0,40}$"
 )
 # Process 11: UPDATE task_instance SET ...
-_STATEMENT_START = re.compile(r"\s*[^\W\d]{2,20}\s?(?P<pid>\d{1,10})\s?[:\uff1a] ?")
+_STATEMENT_START = re.compile(
+    rf"\s*(?:Process (?P<word>{ANY_ID})|[^\W\d]{{2,20}}\s?(?P<pid>\d{{1,10}}))\s?[:\uff1a] ?"
+)
 # while updating tuple (0,1) in relation "task_instance"
 _RELATION = re.compile(r'while [^"\n]{1,100} relation "(?P<table>[\w$ -]{1,63})"')
+_TRANSACTION = re.compile(r"transaction (\d+)")
 _SCOPES = (
     ("transaction", "transaction"),
     ("tuple", "record"),
@@ -154,6 +160,11 @@ def is_deadlock_entry(entry: dict[str, Any]) -> bool:
     return any(entry.get(key) == SQLSTATE for key in _JSON_KEYS["code"])
 
 
+def is_deadlock_record(line: str) -> bool:
+    """Whether it starts one in jsonlog or csvlog."""
+    return SQLSTATE in line and (line.lstrip(" ").startswith("{") or bool(CSV_START.match(line)))
+
+
 def _from_json(line: str, position: int) -> _Message | None:
     try:
         # A line with a huge statement comes cut, and the detail stands before the statement.
@@ -206,7 +217,7 @@ class _Stderr:
         self._fields: dict[str, list[str]] = {}
         self._field: list[str] | None = None
         self._size = 0
-        self._is_indented = False
+        self._is_indented = self._has_title = False
 
     def feed(self, line: str, position: int) -> Iterator[Report]:
         if not self.is_reading and WAIT.match(line.lstrip(" ")):  # Someone copied no more.
@@ -222,11 +233,13 @@ class _Stderr:
         is_wait = label == "detail" and WAIT.match(" ".join(text[:1000].split()))
         # Some languages leave the label as it is.
         is_translated = not is_wait and label in ("detail", "") and TRANSLATED_WAIT.match(text)
-        is_detail = is_wait or is_translated
+        is_unknown = label == "detail" and self.is_reading and not self._fields
+        is_detail = is_wait or is_translated or is_unknown
         if is_title or (is_detail and (not self.is_reading or self._fields)):
             yield from self.finish()
             origin = _read_prefix(line[: labelled.start()], self._prefix)
             self._start(origin, position, needs_cycle=bool(is_translated))
+            self._has_title = bool(is_title)
         elif not is_detail and (label not in (*_KEPT, *_SKIPPED) or label in self._fields):
             yield from self.finish()
         if self.is_reading and not is_title:
@@ -243,7 +256,9 @@ class _Stderr:
         )
         report = _report_of(message)
         # With no label that we know, only the cycle shows that this is a report from its start.
-        is_deadlock = not self._needs_cycle or is_cycle(report.transactions)
+        is_deadlock = is_cycle(report.transactions) or (
+            not self._needs_cycle and (self._has_title or bool(report.locks))
+        )
         self._start(None, 0)
         if is_deadlock:
             yield report
@@ -256,7 +271,11 @@ class _Stderr:
         self._size += len(line)
         # Pasting can remove every indent. Then only the detail is sure to be followed by a label.
         may_go_on = not self._is_indented and self._field is self._fields.get("detail")
-        if (is_indented or may_go_on) and self._size < MAX_MESSAGE and not line.startswith("```"):
+        if (
+            (is_indented or may_go_on)
+            and self._size < MAX_MESSAGE
+            and not line.lstrip().startswith("```")
+        ):
             self._field.append(line.removeprefix("\t"))
         else:
             self._field = None
@@ -281,11 +300,15 @@ def _report_of(message: _Message) -> Report:
         engine="postgresql",
         database=message.origin.database,
         is_from_client=is_from_client,
+        has_unknown_detail=bool(message.detail.strip()) and not victim.waits_for,
+        is_redacted=any(each.named and each.thread_id is None for each in sides),
         is_finished=message.is_finished,
     )
 
 
-def waiting(pid: int, mode: str, target: str, blocker_pid: int, table: str = "") -> Transaction:
+def waiting(
+    pid: int | None, mode: str, target: str, blocker_pid: int | None, table: str = ""
+) -> Transaction:
     scope = next((scope for start, scope in _SCOPES if target.startswith(start)), "other")
     lock = Lock(None, table, None, mode, scope, trx_id="", waiting=True, target=target)
     return Transaction(thread_id=pid, waits_for=lock, blocker_pid=blocker_pid)
@@ -310,15 +333,27 @@ def _waits(lines: list[str]) -> list[Transaction]:
             target = f"{'transaction' if len(numbers) == 1 else 'lock'} {', '.join(numbers)}"
         else:
             break
-        sides.append(waiting(int(match["pid"]), match["mode"], target, int(match["blocker"])))
-        if sides[-1].blocker_pid == sides[0].thread_id:
+        pid, blocker = match["pid"], match["blocker"]
+        names = [each.named for each in sides if each.named]
+        # Each wait is the last one's blocker's. Any other line is not of this report.
+        if names and names[-1][1] != pid:
             break
-    by_pid = {side.thread_id: side for side in sides}
-    for side in sides:
-        holder, lock = by_pid.get(side.blocker_pid), side.waits_for
-        if holder and lock and lock.target and lock.scope == "transaction":
-            holder.trx_id = lock.target.rpartition(" ")[2]
+        closes = bool(names) and blocker == names[0][0]
+        if match.re is WAIT and not closes and not match[0].endswith("."):
+            break  # The text may end inside the number.
+        sides.append(waiting(_number(pid), match["mode"], target, _number(blocker)))
+        sides[-1].named = pid, blocker
+        if closes and pid != blocker:  # One word may stand for every process.
+            break
+    holders = [*sides[1:], *sides[:1] * is_cycle(sides)] if sides else []
+    for side, holder in zip(sides, holders, strict=False):
+        if (lock := side.waits_for) and (held := _TRANSACTION.fullmatch(lock.target or "")):
+            holder.trx_id = held[1]
     return sides
+
+
+def _number(pid: str) -> int | None:
+    return int(pid) if re.fullmatch(r"\d{1,10}", pid) else None
 
 
 def _add_statements(sides: list[Transaction], lines: list[str]) -> None:
@@ -326,7 +361,8 @@ def _add_statements(sides: list[Transaction], lines: list[str]) -> None:
     statements: list[list[str]] = []
     for line in lines:
         start = _STATEMENT_START.match(line) if len(statements) < len(sides) else None
-        if start and int(start["pid"]) == sides[len(statements)].thread_id:
+        named = start and sides[len(statements)].named
+        if start and named and (start["word"] or start["pid"]) == named[0]:
             statements.append([line[start.end() :]])
         elif statements:
             statements[-1].append(line)
@@ -347,7 +383,7 @@ def _origin_of(**fields: object) -> _Origin:
     host = host.partition("(")[0]  # The port follows.
     return _Origin(
         parse_time(time),
-        int(pid) if re.fullmatch(r"\d{1,10}", pid) else None,
+        _number(pid),
         user if _ACCOUNT_PART.fullmatch(user) else None,
         host if _ACCOUNT_PART.fullmatch(host) else None,
         database or None,
