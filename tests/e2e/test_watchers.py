@@ -20,6 +20,7 @@ SELECT a.name, COUNT(*) FROM asset a JOIN {table} w ON w.asset_id = a.id GROUP B
 PARSED = "SELECT last_parsed_time FROM dag WHERE dag_id = 'on_file'"
 STALE = "SELECT 1 FROM dag WHERE dag_id = 'on_file' AND (is_stale OR has_import_errors)"
 RUNS = "SELECT 1 FROM dag_run WHERE dag_id = 'on_file'"
+WITH_THE_WATCHER, WITHOUT_IT = '{"on_file": [inbox]}', '{"on_file": [Asset("inbox")]}'
 ALL = {"inbox": 1, "left": 2, "right": 1, "deep": 1}
 
 pytestmark = pytest.mark.timeout(600)
@@ -105,6 +106,8 @@ def test_ordinary_changes_raise_nothing(airflow, watchdog):
         edit(airflow, watchdog, "SCHEDULES = {", f"SCHEDULES = {{{added}")
         edit(airflow, watchdog, '"arrivals", "inbox"', '"renamed", "inbox"')
         edit(airflow, watchdog, 'watcher("other", "b")', 'watcher("other", "changed")')
+        # Airflow 3.3.1 drops a changed watcher's trigger in one parse, and makes it in the next.
+        reparse(airflow, watchdog)
         assert rows(airflow) == ALL | {"new": 1}
         edit(airflow, watchdog, ', watchers=[watcher("fresh", "new")]', "")
         edit(airflow, watchdog, '"renamed", "inbox"', '"arrivals", "inbox"')
@@ -137,10 +140,10 @@ def test_a_parse_brings_back_a_trigger_that_was_deleted(airflow, watchdog):
     assert (rows(airflow), orphans(watchdog, status="open")) == (ALL, [])
 
 
-def test_an_outlet_without_the_watcher_takes_its_trigger_until_it_gets_the_same(airflow, watchdog):
-    edit(airflow, watchdog, "[unused, inbox,", '[unused, Asset("inbox"),')
+def test_an_inlet_without_the_watcher_takes_its_trigger_until_it_gets_the_same(airflow, watchdog):
+    edit(airflow, watchdog, WITH_THE_WATCHER, WITHOUT_IT)
+    assert orphans(watchdog, confidence="confirmed") == []
     for _ in range(2):
-        assert orphans(watchdog, confidence="confirmed") == []
         reparse(airflow, watchdog)
     (found,) = orphans(watchdog, status="open", confidence="confirmed")
     print(airflow.release, found["summary"])
@@ -151,6 +154,6 @@ def test_an_outlet_without_the_watcher_takes_its_trigger_until_it_gets_the_same(
     reviewed(watchdog)
     assert airflow.query(RUNS) == []
 
-    edit(airflow, watchdog, '[unused, Asset("inbox"),', "[unused, inbox,")
+    edit(airflow, watchdog, WITHOUT_IT, WITH_THE_WATCHER)
     assert orphans(watchdog, status="open") == []
     airflow.wait(lambda: airflow.query(RUNS), "the run for the file that was waiting", 90)

@@ -28,9 +28,10 @@ SCHEDULES = {
     "on_left": [left],
     "on_time": AssetOrTimeSchedule(timetable=yearly, assets=Asset("plain") | (deep & right)),
 }
+INLETS = {"on_file": [inbox]}
 for dag_id, schedule in SCHEDULES.items():
     with DAG(dag_id, schedule=schedule):
-        EmptyOperator(task_id="load")
+        EmptyOperator(task_id="load", inlets=INLETS.get(dag_id, []))
 
 with DAG("producer", schedule=None):
-    EmptyOperator(task_id="make", inlets=[left], outlets=[unused, inbox, deep])
+    EmptyOperator(task_id="make", inlets=[left], outlets=[unused, deep])

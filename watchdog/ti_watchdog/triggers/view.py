@@ -34,7 +34,7 @@ TERMS: dict[str, str] = {
     Doubt.MAY_BE_FULL: "the triggerers may have been full",
     Doubt.MAY_BE_ALIVE: "the triggerer may only have had a slow heartbeat",
     Doubt.MAY_START_IT: "it may have been Airflow 3.3.2, which starts such a trigger",
-    Doubt.MAY_AWAIT_A_PARSE: "the DAG's file may not have been parsed again yet",
+    Doubt.MAY_AWAIT_A_PARSE: "the DAG's file may have been waiting for its next parse",
 }
 # By the doubt if there is one, and else by the cause.
 FINDINGS: dict[str | None, str] = {

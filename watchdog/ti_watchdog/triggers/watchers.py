@@ -23,8 +23,8 @@ from ti_watchdog.triggers.detector import Identity, Orphan
 from ti_watchdog.triggers.model import Doubt, OrphanCause, Watcher
 from ti_watchdog.words import counted, enumerated
 
-# Airflow 3.0 activates a new asset in one parse, and makes its triggers in the next. Any release
-# can store a changed DAG one parse after it has removed the trigger.
+# A trigger can come one parse late: on 3.0 for a new asset, and on 3.3 for a changed watcher.
+# Any release can store a changed DAG one parse after it has removed the trigger.
 PARSES_TO_WAIT_FOR = 2
 # No parse is worth waiting for after this.
 LONGEST_PARSE_PAUSE = timedelta(hours=6)
