@@ -185,6 +185,7 @@ def _peeled(lines: list[str], warn: Warn) -> Iterator[list[str]]:
     if all(line[0].isspace() for line in lines if line):
         yield textwrap.dedent("\n".join(lines)).split("\n")
     if all(line.startswith(">") for line in lines):
+        yield _split_at_prefixes(lines)
         yield [line[1:].removeprefix(" ") for line in lines]
     yield _fenced(lines)
     if not is_json(lines):
