@@ -94,6 +94,8 @@ triggers:
     task_not_in_dag_version: 1m
     # How long a triggerer must end no deferral, and by how much some must be late.
     stalled_triggerer: 10m
+    # After this it is suspected, and it is confirmed once its DAG has been parsed twice more.
+    watcher_without_trigger: 5m
 
 deadlocks:
   enabled: true

@@ -180,6 +180,7 @@ def notes(audits: Audits, all_unjudged: bool) -> Iterator[str]:
             f"{counted(losses.records_only, 'lost row')} had finished first: "
             "only the record is lost, and nothing needs to run again."
         )
+    yield from orphans.notes
     confirmed = losses.confirmed
     suspected = losses.lost.total() - confirmed
     incomplete_runs = counted(incomplete.runs, "incomplete run")
@@ -204,6 +205,6 @@ def concluded(cover: Cover, audits: Audits, all_unjudged: bool) -> Cover:
     lines = [*notes(audits, all_unjudged), *map(sentence, audits.failures)]
     if not audits.losses.runs:
         return replace(cover, notes=lines, if_empty="No run matches, so nothing was audited")
-    if audits.unjudged or audits.failures:
+    if audits.unjudged or audits.failures or audits.orphans.notes:
         return replace(cover, notes=lines, if_empty="No incident in what could be audited")
     return replace(cover, notes=lines, if_empty="No incident", is_conclusive=True)

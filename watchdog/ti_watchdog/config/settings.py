@@ -96,6 +96,8 @@ class GraceSettings(Section):
     task_not_in_dag_version: Duration = timedelta(seconds=60)
     stalled_triggerer: Duration = timedelta(minutes=10)
     """How long a triggerer must end no deferral, and by how much some must be late."""
+    watcher_without_trigger: Duration = timedelta(minutes=5)
+    """After this it is suspected, and it is confirmed once its DAG has been parsed twice more."""
 
 
 class TriggerSettings(Section):

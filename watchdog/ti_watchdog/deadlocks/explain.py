@@ -116,7 +116,7 @@ def _transaction(transaction: Transaction, statement: Statement, report: Report)
 def _blocker(waiter: Transaction, report: Report) -> int | None:
     """The place of the transaction that this one waits for."""
     wanted = waiter.waits_for
-    if wanted is None or len(report.transactions) > LONGEST_CYCLE:
+    if wanted is None or report.engine == "postgresql" or len(report.transactions) > LONGEST_CYCLE:
         return None
     others = {place: t for place, t in enumerate(report.transactions, 1) if t is not waiter}
     for place, other in others.items():

@@ -1,7 +1,7 @@
 """The kinds of deadlock: a stable name for each, the same in plain words, and what to do."""
 
 from ti_watchdog.deadlocks.evidence import DeadlockEvidence, is_recognised
-from ti_watchdog.deadlocks.report import CUT_STATEMENT, FROM_CLIENT
+from ti_watchdog.deadlocks.report import CUT_STATEMENT, FROM_CLIENT, UNKNOWN_DETAIL
 from ti_watchdog.deadlocks.sql.attribution import (
     GUARD,
     ORDER,
@@ -170,7 +170,7 @@ def advice_for(found: DeadlockEvidence) -> list[str]:
     if engine == "innodb":
         return list(_for_innodb(signature))
     if not any(side["waits_for"] for side in sides):
-        return [_NOT_TERSE, _RESTARTS]
+        return [_RESTARTS] if UNKNOWN_DETAIL in gaps else [_NOT_TERSE, _RESTARTS]
     is_cut = CUT_STATEMENT in gaps and any(
         not is_recognised(side) and (side["statement"] or "").endswith(CUT_MARK) for side in sides
     )

@@ -87,7 +87,10 @@ class PretendAirflow:
         self._connection.commit()
 
     def start_run(self, dag: Dag) -> "PretendRun":
-        self.execute("INSERT OR IGNORE INTO dag VALUES (:dag_id, 1, FALSE)", dag_id=dag.dag_id)
+        self.execute(
+            "INSERT OR IGNORE INTO dag VALUES (:id, 1, FALSE, FALSE, FALSE, :now)", id=dag.dag_id
+        )
+        self.execute("INSERT OR IGNORE INTO dag_version VALUES (:id, :id, 1)", id=dag.dag_id)
         self.execute(
             "INSERT OR IGNORE INTO serialized_dag VALUES (:id, :id, :id, :data, NULL, :now, :now)",
             id=dag.dag_id,

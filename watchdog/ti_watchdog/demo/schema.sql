@@ -3,9 +3,10 @@ PRAGMA journal_mode = WAL;
 CREATE TABLE alembic_version (version_num TEXT);
 INSERT INTO alembic_version VALUES ('d2f4e1b3c5a7');
 CREATE TABLE dag (
-    dag_id TEXT PRIMARY KEY, max_active_runs INTEGER, is_paused BOOLEAN, last_parsed_time TEXT,
-    has_import_errors BOOLEAN
+    dag_id TEXT PRIMARY KEY, max_active_runs INTEGER, is_paused BOOLEAN, is_stale BOOLEAN,
+    has_import_errors BOOLEAN, last_parsed_time TEXT
 );
+CREATE TABLE dag_version (id TEXT PRIMARY KEY, dag_id TEXT, version_number INTEGER);
 CREATE TABLE serialized_dag (
     dag_version_id TEXT PRIMARY KEY, dag_id TEXT, dag_hash TEXT, data TEXT, data_compressed BLOB,
     created_at TEXT, last_updated TEXT
@@ -46,9 +47,12 @@ CREATE TABLE job (
 CREATE TABLE task_map (dag_id TEXT, run_id TEXT, task_id TEXT, map_index INTEGER, length INTEGER);
 CREATE TABLE xcom (dag_run_id INTEGER, task_id TEXT, map_index INTEGER, "key" TEXT);
 CREATE TABLE task_state_store (dag_run_id INTEGER, task_id TEXT, map_index INTEGER);
+CREATE TABLE asset (id INTEGER PRIMARY KEY, name TEXT, uri TEXT);
+CREATE TABLE asset_active (name TEXT, uri TEXT);
+CREATE TABLE dag_schedule_asset_reference (asset_id INTEGER, dag_id TEXT);
 CREATE TABLE asset_watcher (trigger_id INTEGER REFERENCES "trigger" (id) ON DELETE CASCADE);
 CREATE TABLE callback (trigger_id INTEGER REFERENCES "trigger" (id));
-CREATE TABLE task_outlet_asset_reference (asset_id INTEGER, dag_id TEXT);
+CREATE TABLE task_outlet_asset_reference (asset_id INTEGER, dag_id TEXT, task_id TEXT);
 CREATE TABLE asset_alias_asset (asset_id INTEGER);
 CREATE TABLE asset_event (
     id INTEGER PRIMARY KEY, asset_id INTEGER, source_dag_id TEXT, source_run_id TEXT,

@@ -123,6 +123,8 @@ def _of_an_orphan(incident: Incident) -> str:
         return IS_OVER
     if incident.cause == OrphanCause.STALLED_TRIGGERER:
         return "airflowtriggererstalled"
+    if incident.cause == OrphanCause.WATCHER_WITHOUT_TRIGGER:
+        return "airflowassetwatcherwithouttrigger"
     if incident.cause in LEFTOVERS:
         return "a-leftover-trigger"
     if incident.confidence is Confidence.SUSPECTED:
