@@ -22,6 +22,9 @@ Item = TypeVar("Item")
 
 INCIDENTS_PER_BATCH = 250
 
+# What is dear to read, or not urgent, is read only at some polls.
+POLLS_PER_REVIEW, LONGEST_PAUSE = 6, timedelta(seconds=30)
+
 PULSE_SECONDS = 1
 PULSE_LIMIT_SECONDS = 30
 # A check is current for three intervals, and a little longer so that short intervals do not flap.
@@ -120,6 +123,10 @@ class Check(Protocol):
         on. Never yield inside a snapshot, which would hold it open while the disk is slow.
         """
         ...
+
+
+def polls_per_review(interval: timedelta) -> int:
+    return min(POLLS_PER_REVIEW, LONGEST_PAUSE // interval)
 
 
 def batched(items: Iterable[Item], size: int = INCIDENTS_PER_BATCH) -> Iterator[list[Item]]:

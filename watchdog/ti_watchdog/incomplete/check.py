@@ -12,7 +12,7 @@ from datetime import timedelta
 from functools import partial
 from typing import NamedTuple
 
-from ti_watchdog.checks import Findings, StoredState, batched
+from ti_watchdog.checks import Findings, StoredState, batched, polls_per_review
 from ti_watchdog.config.settings import Settings, VanishedSettings
 from ti_watchdog.errors import OverLimitError
 from ti_watchdog.incident import Incident, Status
@@ -31,8 +31,6 @@ from ti_watchdog.timestamps import as_utc, iso
 CHECK_NAME = "incomplete"
 RUN_PREFIX, SWEPT_KEY = "run:", "swept"
 
-# Nothing here is urgent, so most polls rest unless work is left.
-POLLS_PER_LOOK, LONGEST_PAUSE = 6, timedelta(seconds=30)
 # Of each poll interval, so that a backlog never takes a whole core of the server.
 SHARE_OF_TIME, LEAST_SECONDS = 0.25, 0.1
 RUNS_PER_STEP = 20
@@ -111,7 +109,7 @@ class IncompleteCheck:
     ) -> None:
         self._database, self._settings, self._structures = database, settings, structures
         self._seconds = max(settings.poll.interval.total_seconds() * SHARE_OF_TIME, LEAST_SECONDS)
-        self._polls_per_look = min(POLLS_PER_LOOK, LONGEST_PAUSE // settings.poll.interval)
+        self._polls_per_look = polls_per_review(settings.poll.interval)
         self._polls_left = 0
         self._sweep = Sweep(settings.vanished)
         self._bookmarks: Bookmarks | None = None
@@ -123,6 +121,7 @@ class IncompleteCheck:
         self._rows_in_hand = 0
 
     def poll(self, store: StoredState) -> Iterator[Findings]:
+        """Nothing here is urgent, so most polls rest unless work is left."""
         self._polls_left -= 1
         if self._polls_left <= 0:
             yield from self._look(store)

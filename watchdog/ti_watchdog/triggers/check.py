@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Generic, TypeVar
 
-from ti_watchdog.checks import Findings, StoredState, batched
+from ti_watchdog.checks import Findings, StoredState, batched, polls_per_review
 from ti_watchdog.config.settings import Settings
 from ti_watchdog.errors import DatabaseError, OverLimitError
 from ti_watchdog.incident import Confidence, Incident, Kind
@@ -48,8 +48,6 @@ OF_DEFERRALS = frozenset(
     (OrphanCause.NO_DAG_VERSION, OrphanCause.TASK_NOT_IN_DAG_VERSION, OrphanCause.STALLED_TRIGGERER)
 )
 REVIEWED_CAUSES = OF_DEFERRALS | {OrphanCause.WATCHER_WITHOUT_TRIGGER}
-POLLS_PER_REVIEW = 6
-LONGEST_PAUSE = timedelta(seconds=30)
 
 # While we could not see, Airflow often could not act, so such a gap counts as this many polls.
 LONGEST_GAP_IN_POLLS = 3
@@ -93,7 +91,7 @@ class Pace(Generic[Result]):
     """Reviews on some polls, and carries the last result through the others."""
 
     def __init__(self, settings: Settings) -> None:
-        self._polls_per_review = min(POLLS_PER_REVIEW, LONGEST_PAUSE // settings.poll.interval)
+        self._polls_per_review = polls_per_review(settings.poll.interval)
         self._polls_left = 0
         self.last: Result | None = None
         self.error: DatabaseError | None = None

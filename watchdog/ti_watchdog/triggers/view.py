@@ -296,7 +296,7 @@ class OrphanView(IncidentView[OrphanEvidence]):
         if (watcher := self.evidence.get("watcher")) is None:
             return "a watcher"
         which = "watcher" if len(watcher["names"]) == 1 else "at least one of the watchers"
-        return f"{which} {enumerated(watcher['names'])} of asset {watcher['asset']}"
+        return f"{which} {words.enumerated(watcher['names'])} of asset {watcher['asset']}"
 
     def _clocks(self) -> str | None:
         """Why the timeline has the report before the sighting."""
