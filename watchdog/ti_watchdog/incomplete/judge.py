@@ -301,7 +301,7 @@ def _was_failed_by_the_scheduler(ending: Ending, dag: Structure) -> bool:
 def _follows_from_a_request(
     ending: Ending, dag: Structure, stuck: Tally, blocker: Blocker | None
 ) -> bool:
-    """Its parent had failed and was cleared or marked since, or was marked and so gave no result."""
+    """Its parent had failed and was cleared or marked since, or was marked and gave no result."""
     if stuck.state != UPSTREAM_FAILED:
         return False
     task, since = dag.tasks[stuck.task_id], stuck.last_update or ending.ended_at

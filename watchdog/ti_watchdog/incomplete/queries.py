@@ -63,15 +63,17 @@ SELECT dr.id, dr.dag_id, dr.last_scheduling_decision, dr.queued_at, dr.due_at,
        dr.state = 'running' OR (dr.run_type <> 'backfill' AND d.max_active_runs > (
            SELECT COUNT(*) FROM dag_run other
            WHERE other.dag_id = dr.dag_id AND other.state = 'running'))
-FROM ({running} UNION ALL {queued}) dr LEFT JOIN dag d ON d.dag_id = dr.dag_id
+FROM (SELECT {columns} FROM dag_run {index} WHERE state = 'running' AND {is_the_schedulers}
+      UNION ALL
+      SELECT {columns} FROM dag_run {index} WHERE state = 'queued' AND {is_the_schedulers}) dr
+LEFT JOIN dag d ON d.dag_id = dr.dag_id
 WHERE d.dag_id IS NULL OR {is_stale} OR dr.lacks_its_version
 """
 """At every sixth poll: active runs whose DAG is no longer parsed, or whose version is gone."""
 
-IN_STATE = """
-SELECT id, dag_id, state, run_type, last_scheduling_decision, queued_at, {due_at} AS due_at,
-       {lacks_its_version} AS lacks_its_version
-FROM dag_run {index} WHERE state = '{state}' AND {is_the_schedulers}"""
+
+OF_AN_ACTIVE_RUN = """id, dag_id, state, run_type, last_scheduling_decision, queued_at,
+{due_at} AS due_at, {lacks_its_version} AS lacks_its_version"""
 
 # The highest rank decides, so in a red run a failed row outweighs those that never started.
 WORTH_A_LOOK = """
@@ -120,7 +122,7 @@ WHERE h.dag_id = ti.dag_id AND h.task_id = ti.task_id AND h.run_id = ti.run_id
 
 LAST_EVENTS = """
 SELECT task_id, map_index, event, MAX(dttm) FROM log {index}
-WHERE dag_id = :dag_id AND task_id IN :tasks AND {of_run}
+WHERE dag_id = :dag_id AND task_id IN :tasks AND {name} = :run
   AND (map_index IN :indexes OR map_index IS NULL)
   AND event IN :events AND dttm >= :since AND dttm <= :until
 GROUP BY task_id, map_index, event
@@ -177,21 +179,17 @@ def ended_unseen(source: Source, since: Bookmarks, newest: Bookmarks) -> tuple[s
 def passed_by(source: Source) -> dict[int, Block]:
     """By `dag_run.id`."""
     schema = source.schema
-    parts = {
-        "index": schema.using("idx_dag_run_running_dags"),
-        "due_at": "execution_date",
-        "lacks_its_version": "1 = 0",
-        "is_the_schedulers": "dag_hash IS NOT NULL AND run_type <> 'backfill'",
-    }
+    due_at, lacks_its_version = "execution_date", "1 = 0"
+    is_the_schedulers = "dag_hash IS NOT NULL AND run_type <> 'backfill'"
     if schema.has_versions:
-        parts |= {
-            "due_at": "run_after",
-            "lacks_its_version": "bundle_version <> '' AND created_dag_version_id IS NULL",
-            "is_the_schedulers": "(triggered_by IS NULL OR triggered_by <> 'TEST')",
-        }
+        due_at = "run_after"
+        lacks_its_version = "bundle_version <> '' AND created_dag_version_id IS NULL"
+        is_the_schedulers = "(triggered_by IS NULL OR triggered_by <> 'TEST')"
     sql = PASSED_BY.format(
+        columns=OF_AN_ACTIVE_RUN.format(due_at=due_at, lacks_its_version=lacks_its_version),
+        index=schema.using("idx_dag_run_running_dags"),
+        is_the_schedulers=is_the_schedulers,
         is_stale=dag_settings(schema)[2],
-        **{state: IN_STATE.format(state=state, **parts) for state in ("running", "queued")},
     )
     blocks = {}
     for run, dag_id, decided, queued, due, is_gone, *of_dag, has_its_turn in source.rows(sql):
@@ -291,8 +289,7 @@ def _last_events(
     """By task and map index."""
     schema, run, name = source.schema, ending.run, _run_in_log(source)
     sql = LAST_EVENTS.format(
-        index=schema.using("idx_log_task_instance") or schema.using("idx_log_dttm"),
-        of_run=f"{name} = :run",
+        index=schema.using("idx_log_task_instance") or schema.using("idx_log_dttm"), name=name
     )
     rows = source.rows(
         sql,
