@@ -65,7 +65,7 @@ def test_it_only_reads_takes_no_lock_and_asks_for_no_secret(airflow_on, start):
         " WHERE user_host LIKE '%reader%' AND command_type = 'Query'"
     )
     statements = {" ".join(text.split()) for _, text in sent}
-    assert len({thread for thread, _ in sent}) == 4
+    assert len({thread for thread, _ in sent}) == 5
     assert {text.split()[0] for text in statements} == {
         "SELECT",
         "SET",

@@ -24,7 +24,9 @@ INSERT INTO task_instance (id, dag_id, run_id, task_id, map_index, dag_version_i
 VALUES (:id, :dag_id, :run_id, :task_id, :map_index, :dag_id, :now)
 """
 ADD_RUN = """
-INSERT INTO dag_run VALUES (NULL, :dag_id, :run_id, 'running', 'scheduled',
+INSERT INTO dag_run (dag_id, run_id, state, run_type, logical_date, queued_at, start_date, end_date,
+    created_at, updated_at, created_dag_version_id, triggering_user_name, data_interval_end)
+VALUES (:dag_id, :run_id, 'running', 'scheduled',
                             :now, :now, :now, NULL, :now, :now, :dag_id, NULL, :now)
 """
 SET_RUN_STATE = """

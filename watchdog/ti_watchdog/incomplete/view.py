@@ -126,8 +126,8 @@ ADVICE: dict[str, tuple[str | Remedy, ...]] = {
         ),
     ),
     Obstacle.REMOVED: (
-        "A mapped task has fewer indexes than at an earlier try, and this release of Airflow "
-        "counts a removed one as not successful.",
+        "A mapped task has fewer indexes than at an earlier try, and some releases of Airflow "
+        "count a removed one as not successful.",
         "Do not mark the removed index as successful: the task that waited would then read the "
         "result of its earlier try.",
         Remedy(f"Instead, {RUN_ANEW}", ("2.11.2", "3.1.7")),
