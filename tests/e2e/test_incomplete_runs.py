@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.e2e.sites import SITES
+from tests.e2e.sites import SITES, Site
 from tests.e2e.stack import DAGS
 from tests.e2e.watcher import Watcher
 from tests.support.daemon import cli
@@ -35,6 +35,7 @@ FLEETING = ("taken_away", "broken", "retired")
 DESCRIPTION = "SELECT description FROM dag WHERE dag_id = :dag"
 VERSIONS = "SELECT id FROM dag_version WHERE dag_id = :dag"
 OF_RUN = "WHERE dag_id = :dag AND run_id = :run"
+OLDEST = Site("2.7.3", "postgresql", "password")
 STORIES = {}
 
 
@@ -216,7 +217,7 @@ def a_task_waits_for_one_that_is_outside_its_dates(scene):
 def a_task_is_to_expand_over_the_result_of_one_that_was_skipped(scene):
     run = scene.airflow.trigger("starved", "first")
     run.ended()
-    if not scene.airflow.is_airflow_2:  # It skips the task.
+    if scene.airflow.release != "2.7.3":  # It skips the task.
         scene.is_silent_on(run)
         return
     assert "no result" in scene.reported(run, "failed_without_failed_task", "load")["summary"]
@@ -317,14 +318,12 @@ def a_dags_file_is_broken(scene):
 def a_dag_is_retired_with_a_run_under_way(scene):
     run, _, _ = without_its_dag(scene, "retired", lambda path: path.unlink())
 
-    try:
-        run.mark("failed")
-        scene.resolved(run)
-        print("retired: marked")
-    except AssertionError as error:
-        print("retired", error, run.state(), run.rows())
+    if scene.airflow.is_airflow_2:
         scene.airflow.api("DELETE", run.path)
         scene.resolved(run, "run_deleted")
+    else:
+        run.mark("failed")
+        scene.resolved(run)
 
 
 @story()
@@ -405,7 +404,7 @@ def site(request, tmp_path_factory):
         "scheduler__parsing_cleanup_interval": 10,
         "scheduler__stale_dag_threshold": 20,
     }
-    with SITES[release].start(home, ["unfinished.py"], **settings) as airflow:
+    with SITES.get(release, OLDEST).start(home, ["unfinished.py"], **settings) as airflow:
         for name in FLEETING:
             shutil.copy(DAGS / "fleeting.py", home / "dags" / f"{name}.py")
         for dag_id in (*FLEETING, "timed", *(() if airflow.is_airflow_2 else ("unversioned",))):

@@ -44,7 +44,7 @@ SEQUELS: dict[str | None, str] = {
 OVER = "Take no step for this incident: it is over."
 NAMED_IN_A_SENTENCE = 3
 
-TRIED_ON = ("2.11.2", "3.1.7", "3.3.1", "3.4.1")
+TRIED_ON = ("2.7.3", "2.11.2", "3.1.7", "3.3.1", "3.4.1")
 
 NOT_NEEDED = "If the work is not needed, acknowledge this incident."
 RAN_WITHOUT_IT = (
@@ -122,7 +122,7 @@ ADVICE: dict[str, tuple[str | Remedy, ...]] = {
         "The task's trigger rule lets it run after a skip, but Airflow cannot expand it then.",
         Remedy(
             f"Give it the trigger rule all_success, so that it is skipped too. {CLEAR_DOWNSTREAM}",
-            ("2.11.2",),
+            ("2.7.3",),
         ),
     ),
     Obstacle.REMOVED: (
@@ -130,7 +130,7 @@ ADVICE: dict[str, tuple[str | Remedy, ...]] = {
         "count a removed one as not successful.",
         "Do not mark the removed index as successful: the task that waited would then read the "
         "result of its earlier try.",
-        Remedy(f"Instead, {RUN_ANEW}", ("2.11.2", "3.1.7")),
+        Remedy(f"Instead, {RUN_ANEW}", ("2.7.3", "2.11.2", "3.1.7")),
     ),
     Cause.DAG_VERSION_GONE: (
         "The scheduler passes the run by, and Airflow's API refuses to mark or clear it.",
@@ -146,7 +146,11 @@ ADVICE: dict[str, tuple[str | Remedy, ...]] = {
             "Mend the file or put it back. The run goes on by itself, and no task needs clearing.",
             TRIED_ON,
         ),
-        Remedy("If the DAG was taken away on purpose, mark the run as failed.", TRIED_ON),
+        Remedy(
+            "If the DAG was taken away on purpose, mark the run as failed. Airflow 2 may pass over "
+            "that request without an error, so there delete the run.",
+            TRIED_ON,
+        ),
     ),
 }
 
