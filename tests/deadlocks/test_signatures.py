@@ -13,8 +13,8 @@ from tests.support.scene import commit
 from tests.support.tenses import in_the_present
 from ti_watchdog.deadlocks.pasted import explain_text
 from ti_watchdog.deadlocks.signatures import NO_DETAIL, UNPARSED, in_words, signature_of
-from ti_watchdog.deadlocks.sql.attribution import ORDER, UNKNOWN
-from ti_watchdog.delivery.messages import Digest, Topic, slack_message
+from ti_watchdog.deadlocks.sql.operations import ORDER, UNKNOWN
+from ti_watchdog.delivery.messages import Digest, Topic, generic_message, slack_message
 from ti_watchdog.errors import UnsupportedError
 from ti_watchdog.render.kinds import view_of
 
@@ -107,8 +107,112 @@ def test_a_deadlock_of_the_guard_is_neither_unknown_nor_airflows_to_mend():
     shown = run(re.sub(r"UPDATE .*trigger_id IS NOT NULL", GUARD, STATUS)).stdout
 
     assert "guard_vs_timeout_sweep (the guard's trigger clean-up against" in shown
-    assert re.search("Issued by +airflow_ti_guard", shown)
+    assert re.search("Issued by +triggerer: airflow_ti_guard\\s+Or by +scheduler", shown)
     assert "report it to ti-watchdog, and not to Airflow" in shown
+
+
+FANOUT = (
+    "INSERT INTO asset_dag_run_queue (asset_id, target_dag_id, created_at) VALUES (1, 'a', 'x')"
+)
+NEXT_RUN = "UPDATE dag SET next_dagrun='x', next_dagrun_create_after='x' WHERE dag.dag_id = 'etl'"
+FAILS_THE_TASK = "sets the task to failed, even if it was successful"
+
+
+def on_both_sides(statement):
+    return re.sub(r"(?m)^UPDATE task_instance .*", statement, STATUS)
+
+
+def advice_of(text):
+    (deadlock,) = explain_text(text)
+    return " ".join(deadlock.evidence["advice"])
+
+
+def test_the_names_that_were_released_keep_their_order():
+    released = """
+        guard trigger_cleanup trigger_delete timeout_sweep trigger_failure trigger_event
+        trigger_assignment trigger_sweep queueing requeueing scheduling version_update adoption
+        expansion input_sweep executor_events trigger_rule run_creation run_start run_selection
+        run_update deferral task_start task_heartbeat task_skip task_state xcom_write fields_write
+        run_lock dag_sync dag_write fields_cleanup state_reset
+    """
+
+    assert signature_of(list(ORDER[::-1])).startswith("_vs_".join(released.split()))
+
+
+def test_each_operation_can_be_found_again_by_its_stored_description():
+    assert len({each.description for each in ORDER}) == len(ORDER)
+
+
+def test_what_becomes_of_the_task_is_told_wherever_a_deadlock_is(stage):
+    _, watch = stage("sqlite")
+    (deadlock,) = explain_text(on_both_sides(FANOUT))
+    commit(watch.store, [deadlock])
+    topic = Topic("deadlock", deadlock.group, 1, "resolved", "confirmed", None, "", None)
+    digest = Digest(topic, "opened", 1, 0, 0, None, seqs={deadlock.id: 1})
+    traceback = f"MySQLdb.OperationalError: (1213, 'Deadlock found')\n[SQL: {FANOUT}]\n"
+
+    assert deadlock.group == "asset_fanout_vs_asset_fanout"
+    assert FAILS_THE_TASK in slack_message(digest, [deadlock], None)["text"]
+    for text in (
+        run(on_both_sides(FANOUT)).stdout,
+        run(traceback).stdout,
+        watch.cli("show", deadlock.id),
+        text_of(watch.page(f"/incidents/{deadlock.id}")),
+        str(generic_message(digest, [deadlock], None)),
+    ):
+        assert FAILS_THE_TASK in text
+        assert "If it came from the triggerer, for an asset watcher" in text
+        assert ("apache/airflow#69938" in text, "plugins" in text) == (True, False)
+
+
+def test_the_fate_is_the_victims_and_says_whether_it_was_run():
+    assert against_the_sweep(NEXT_RUN).group == "timeout_sweep_vs_next_run"
+    either = {
+        advice_of(re.sub(r"TRANSACTION \(\d\)\n", f"TRANSACTION ({victim})\n", text))[:500]
+        for victim in (1, 2)
+        for text in [re.sub(r"UPDATE .*trigger_id IS NOT NULL", GUARD, STATUS)]
+    }
+
+    assert {
+        ("The victim was the guard" in each, "not run" in each, "Run on Airflow" in each)
+        for each in either
+    } == {(True, True, False), (False, False, True)}
+
+
+def test_without_a_victim_the_fate_of_each_side_is_told():
+    advice = advice_of(re.sub(r".*WE ROLL BACK.*", "", STATUS))
+
+    assert "If the victim was the triggerer's trigger clean-up: " in advice
+    assert "If the victim was the scheduler's time-out sweep: " in advice
+
+
+@pytest.mark.parametrize(
+    ("statement", "is_anothers"),
+    [
+        ("DELETE FROM task_instance WHERE start_date < '2026-01-05'", True),
+        (NEXT_RUN, False),
+        ("UPDATE task_instance SET next_kwargs='cut o", False),
+        (f"SELECT {'task_instance.pool AS task_instance_pool, ' * 71}task_ins", False),
+    ],
+    ids=lambda each: str(each)[:40],
+)
+def test_plugins_are_suspected_only_for_a_whole_statement_that_is_not_airflows(
+    statement, is_anothers
+):
+    advice = " ".join(against_the_sweep(statement).evidence["advice"])
+
+    assert ("look for plugins" in advice) is is_anothers
+
+
+def test_a_statement_that_was_stored_as_unknown_gets_todays_advice():
+    (deadlock,) = explain_text(on_both_sides(FANOUT))
+    deadlock.evidence["signature"] = "unknown"
+    for side in deadlock.evidence["transactions"]:
+        del side["other_components"]
+        side.update(component="unknown", operation="unknown", description=UNKNOWN.description)
+
+    advice = " ".join(view_of(deadlock).advice())
+    assert (FAILS_THE_TASK in advice, "plugins" in advice) == (True, False)
 
 
 def test_its_locks_and_the_waits_before_it_are_told_in_the_past_with_their_time(stage):

@@ -43,7 +43,8 @@ ISSUERS = {
         "DELETE FROM `trigger` WHERE (`trigger`.id NOT IN (SELECT trigger_id FROM task_instance))",
         f"DELETE FROM `trigger` WHERE {NO_TASK}",
     ],
-    "unknown: airflow_ti_guard": [
+    "triggerer: airflow_ti_guard": [
+        "/*M! SET a=1 FOR */ DELETE /*+ INDEX(`trigger` PRIMARY) */ FROM `trigger` WHERE id IN (4)",
         "UPDATE task_instance AS ti_guard FORCE INDEX (PRIMARY) SET trigger_id = NULL WHERE id = 1",
         "SELECT id FROM `trigger` AS ti_guard WHERE id IN (4, 5) FOR UPDATE SKIP LOCKED",
     ],
@@ -101,6 +102,13 @@ ISSUERS = {
         "INSERT INTO dag (dag_id, is_paused, next_dag",
     ],
     "dag-processor: write_dag": ["INSERT INTO serialized_dag (id, data) VALUES ('a', '{}')"],
+    "scheduler: calculate_dagrun_date_fields": [
+        "UPDATE dag SET next_dagrun='x', next_dagrun_create_after='x' WHERE dag.dag_id = 'etl'"
+    ],
+    "dag-processor: _run_parsing_loop": [
+        "DELETE FROM dag_schedule_asset_alias_reference WHERE dag_schedule_asset_alias_reference."
+        "dag_id IN (SELECT dag.dag_id FROM dag WHERE dag.is_stale = 1)"
+    ],
     "unknown: unknown": [
         None,
         "COMMIT",

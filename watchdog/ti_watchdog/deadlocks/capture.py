@@ -16,6 +16,7 @@ from ti_watchdog.deadlocks import metrics
 from ti_watchdog.deadlocks.evidence import LockWait
 from ti_watchdog.deadlocks.explain import explain
 from ti_watchdog.deadlocks.report import Report, report_id
+from ti_watchdog.deadlocks.sql.shape import ARCHIVE
 from ti_watchdog.timestamps import utc_now
 
 RECENT_IDS = 100
@@ -192,7 +193,9 @@ class Capture:
         incident.evidence["before_start"] = before_start
         incident.evidence["lock_waits"] = self.lock_waits
         self.findings.incidents.append(incident)
-        labels = (incident.evidence["table"] or "unknown", incident.evidence["signature"])
+        table = incident.evidence["table"] or "unknown"
+        # Each run of `db clean` makes archive tables with new names.
+        labels = (ARCHIVE if table.startswith(ARCHIVE) else table, incident.evidence["signature"])
         # Adding 0 creates the series, so that the next such deadlock shows as an increase.
         self.findings.counts[metrics.REPORTS, labels] += not before_start
 

@@ -9,7 +9,10 @@ from typing_extensions import TypedDict
 
 from ti_watchdog.incident import DagId, Host, InSchema, Name, Plain, RunId, TaskId, Text, Time, User
 
-COMPONENTS = ["scheduler", "triggerer", "api-server", "worker", "dag-processor", "unknown"]
+COMPONENTS = [
+    *("scheduler", "triggerer", "api-server", "worker", "dag-processor"),
+    *("webserver", "cli", "unknown"),
+]
 
 Completeness = Literal["complete", "partial", "headings", "failed"]
 Engine = Literal["innodb", "postgresql"]
@@ -45,6 +48,9 @@ class StatementFacts(TypedDict):
     statement: Annotated[str, Text.SQL] | None
     """With every value masked but identifiers and states."""
     component: Annotated[Plain, InSchema(enum=COMPONENTS)]
+    """The one that usually sends it."""
+    other_components: NotRequired[list[Plain]]
+    """Those that send the same statement. Only the session's host can tell which it was."""
     operation: Plain
     description: Plain
 
@@ -107,5 +113,5 @@ class DeadlockEvidence(TypedDict):
 
 
 def is_recognised(statement: StatementFacts) -> bool:
-    """Its component may still be unknown, as the guard runs in two."""
+    """A stored statement of the guard's has an operation and no component."""
     return statement["operation"] != "unknown"

@@ -59,6 +59,7 @@ def explain(
         source != "text"
         and (report.engine, report.database) == ("postgresql", None)
         and table not in AIRFLOW_TABLES
+        and not any(each.components for each in statements)
     )
     is_local_time = report.occurred_at is not None and report.occurred_at.tzinfo is None
     incident: Incident[DeadlockEvidence] = Incident(

@@ -1,24 +1,33 @@
 """The kinds of deadlock: a stable name for each, the same in plain words, and what to do."""
 
-from ti_watchdog.deadlocks.evidence import DeadlockEvidence, is_recognised
+from collections.abc import Iterator
+
+from ti_watchdog.deadlocks.evidence import DeadlockEvidence, StatementFacts
 from ti_watchdog.deadlocks.report import CUT_STATEMENT, FROM_CLIENT
-from ti_watchdog.deadlocks.sql.attribution import (
+from ti_watchdog.deadlocks.sql.attribution import read_statement
+from ti_watchdog.deadlocks.sql.masking import CUT_MARK
+from ti_watchdog.deadlocks.sql.operations import (
+    ASSET_FANOUT,
+    BY_DESCRIPTION,
+    CUT_SHORT,
     GUARD,
     ORDER,
+    SEEN,
     TRIGGER_CLEANUP,
     TRIGGER_DELETE,
     TRIGGER_SWEEP,
     UNKNOWN,
     Operation,
 )
-from ti_watchdog.deadlocks.sql.masking import CUT_MARK
-from ti_watchdog.words import enumerated
+from ti_watchdog.deadlocks.sql.senders import Sender
+from ti_watchdog.words import enumerated, sentence
 
 NO_DETAIL = "no_detail"
 UNPARSED = "unparsed"
 _AGAINST = "_vs_"
 # Where two operations share a name, the first one describes it.
 DESCRIPTIONS = {operation.name: operation.description for operation in reversed(ORDER)}
+_NAMES = [operation.name for operation in ORDER]
 _NOT_KNOWN = {
     UNKNOWN.name: "statements that are missing or not recognised",
     NO_DETAIL: "statements that the server did not log",
@@ -91,10 +100,18 @@ _WITH_CLEANUP = (
     _RESTARTS,
     _GUARD,
 )
-_WITH_UNKNOWN = (
-    "At least one statement is missing, cut short, or not recognised. Its "
-    "host and user show who sent it: look for plugins, maintenance DAGs and manual sessions.",
-    "The server rolled one transaction back whole. Check that its sender retried it.",
+_NOT_AIRFLOWS = (
+    "One statement is none that Airflow is known to send. Its host and user show who sent it: look "
+    "for plugins, maintenance DAGs and manual sessions. If it was the victim, its transaction was "
+    "rolled back whole: check that its sender retried it."
+)
+_NOT_SHOWN = (
+    "One statement is missing or cut short, so it may well be Airflow's own. Where the report has "
+    "its host and user, they show who sent it."
+)
+_FANOUT = (
+    "An asset's event queues the DAGs that wait for it in no fixed order, so two events at once "
+    "can lock those rows in opposite orders (apache/airflow#69938)."
 )
 _WITH_GUARD = (
     "One side is the guard's own clean-up, which is no part of Airflow. If that was rolled back, "
@@ -142,7 +159,7 @@ _NOT_TERSE = (
 
 def signature_of(operations: list[Operation]) -> str:
     """The same whichever transaction the server happened to list first."""
-    names = list(dict.fromkeys(each.name for each in sorted(operations, key=ORDER.index)))
+    names = sorted({each.name for each in operations}, key=_NAMES.index)
     if names == [UNKNOWN.name]:
         return UNKNOWN.name
     if len(names) == 1:
@@ -164,32 +181,77 @@ def in_words(signature: str) -> str:
 def advice_for(found: DeadlockEvidence) -> list[str]:
     engine, signature = found.get("engine", "innodb"), found["signature"]
     gaps, sides = found.get("gaps", ()), found["transactions"]
+    fates = [line for lines in fates_of(found) for line in lines]
     if FROM_CLIENT in gaps:
-        has_guard = engine == "innodb" and _GUARD in _for_innodb(signature)
-        return [*_OTHER_SIDE[engine], _RESTARTS, *[_GUARD] * has_guard]
-    if engine == "innodb":
-        return list(_for_innodb(signature))
-    if not any(side["waits_for"] for side in sides):
-        return [_NOT_TERSE, _RESTARTS]
-    is_cut = CUT_STATEMENT in gaps and any(
-        not is_recognised(side) and (side["statement"] or "").endswith(CUT_MARK) for side in sides
-    )
-    return [
-        *POSTGRESQL_ADVICE.get(signature, _in_general(signature)),
-        *[_LONGER_STATEMENTS] * is_cut,
-    ]
+        has_guard = engine == "innodb" and _GUARD in _for_innodb(found)
+        reported = [_FANOUT] * (ASSET_FANOUT.name in signature)
+        advice = [*_OTHER_SIDE[engine], *fates, *reported, _RESTARTS, *[_GUARD] * has_guard]
+    elif engine == "innodb":
+        advice = [*fates, *_for_innodb(found)]
+    elif not any(side["waits_for"] for side in sides):
+        advice = [_NOT_TERSE, *fates, _RESTARTS]
+    else:
+        is_cut = CUT_STATEMENT in gaps and any(
+            _is_cut(side) and _sent_as(side, found)[0] in (UNKNOWN, *CUT_SHORT) for side in sides
+        )
+        known = POSTGRESQL_ADVICE.get(signature) or _in_general(found)
+        advice = [*fates, *known, *[_LONGER_STATEMENTS] * is_cut]
+    # The victim's fate says whether anything has exited.
+    return [line for line in advice if not (line is _RESTARTS and fates and found["victim"])]
 
 
-def _for_innodb(signature: str) -> tuple[str, ...]:
-    names = signature.split(_AGAINST)
-    if signature in INNODB_ADVICE:
-        return INNODB_ADVICE[signature]
+def fates_of(found: DeadlockEvidence) -> Iterator[list[str]]:
+    """What becomes of the victim, or of each side if none is named. The usual sender is first."""
+    victim, sides = found["victim"], found["transactions"]
+    suspects = sides[victim - 1 : victim] if victim else sides
+    for operation, components in dict.fromkeys(_sent_as(side, found) for side in suspects):
+        senders = [each for each in operation.senders if each.component in components]
+        what = f"{'The' if victim else 'If the'} victim was {operation.description}"
+        if len(senders) == 1:
+            fate = _fate(operation, senders[0])
+            yield [f"{what}. {sentence(fate)}" if victim else f"{what}: {fate}"]
+        elif senders:
+            usual, *others = (f"it came from {by.who}: {_fate(operation, by)}" for by in senders)
+            first = f"{what}. If {usual}" if victim else f"{what}, and {usual}"
+            yield [first, *(f"If {other}" for other in others)]
+
+
+def _sent_as(side: StatementFacts, found: DeadlockEvidence) -> tuple[Operation, tuple[str, ...]]:
+    if side["component"] == "unknown":  # An earlier release may have stored what is known today.
+        statement = read_statement(side["statement"], engine=found.get("engine", "innodb"))
+        return statement.operation, statement.components
+    operation = BY_DESCRIPTION.get(side["description"], UNKNOWN)
+    return operation, (side["component"], *side.get("other_components", ()))
+
+
+def _fate(operation: Operation, sender: Sender) -> str:
+    sites = [site for site, pairs in SEEN.items() if (operation, sender) in pairs]
+    if sites:
+        return f"{sender.fate} (Run on Airflow {enumerated(sites)}; the rest is from its source.)"
+    return f"{sender.fate} (From Airflow's source; not run.)"
+
+
+def _is_cut(side: StatementFacts) -> bool:
+    return (side["statement"] or "").endswith(CUT_MARK)
+
+
+def _for_innodb(found: DeadlockEvidence) -> tuple[str, ...]:
+    names = found["signature"].split(_AGAINST)
+    if found["signature"] in INNODB_ADVICE:
+        return INNODB_ADVICE[found["signature"]]
     if TRIGGER_CLEANUP.name in names:
         return _WITH_CLEANUP
     if TRIGGER_DELETE.name in names or TRIGGER_SWEEP.name in names:
         return _RESTARTS, _GUARD
-    return _WITH_GUARD if GUARD.name in names else _in_general(signature)
+    return _WITH_GUARD if GUARD.name in names else _in_general(found)
 
 
-def _in_general(signature: str) -> tuple[str, ...]:
-    return _WITH_UNKNOWN if UNKNOWN.name in signature else _OTHER
+def _in_general(found: DeadlockEvidence) -> tuple[str, ...]:
+    sides = found["transactions"]
+    operations = [_sent_as(side, found)[0] for side in sides]
+    unknown = [side for side, each in zip(sides, operations, strict=True) if each is UNKNOWN]
+    if any(side["statement"] and not _is_cut(side) for side in unknown):
+        return _NOT_AIRFLOWS, _RESTARTS
+    if unknown or len(sides) < 2:
+        return _NOT_SHOWN, _RESTARTS
+    return (_FANOUT,) if {each.name for each in operations} == {ASSET_FANOUT.name} else _OTHER

@@ -14,7 +14,7 @@ from ti_watchdog.deadlocks.evidence import (
     is_recognised,
 )
 from ti_watchdog.deadlocks.explain import worded
-from ti_watchdog.deadlocks.signatures import advice_for, in_words
+from ti_watchdog.deadlocks.signatures import advice_for, fates_of, in_words
 from ti_watchdog.incident import Incident
 from ti_watchdog.view import Fact, IncidentView, Section, known
 
@@ -30,6 +30,7 @@ PARSED = {
     "headings": "The server logged only the report's headings",
     "failed": "The report could not be parsed",
 }
+FATES_IN_A_MESSAGE = 2
 MODES = {"X": "exclusive", "S": "shared", "IX": "intention exclusive", "IS": "intention shared"}
 SCOPES = {
     "record": "row lock",
@@ -76,7 +77,12 @@ class DeadlockView(IncidentView[DeadlockEvidence]):
         return f"{words.counted(count, self.title.lower())}: {self.detail()}."
 
     def group_facts(self, some: Sequence[Incident], count: int) -> list[Fact]:
-        return known(("Occurred" if count == 1 else "One occurred", self._occurred()))
+        found = (cast(DeadlockEvidence, each.evidence) for each in some)
+        fates = dict.fromkeys(lines[0] for each in found for lines in fates_of(each))
+        return known(
+            ("Occurred" if count == 1 else "One occurred", self._occurred()),
+            *(("What follows", fate) for fate in list(fates)[:FATES_IN_A_MESSAGE]),
+        )
 
     def dag_in_totals(self) -> str:
         """None, as it is chance which DAG's row was locked."""
@@ -118,7 +124,8 @@ def party_facts(party: Party, within: DeadlockEvidence | LockWait) -> list[Fact]
         party["user"] and "@".join(filter(None, (party["user"], party["host"]))),
         seconds is not None and f"had been active for {_seconds(seconds)}",
     )
-    return known(("Issued by", issuer(party)), ("Session", session))
+    others = words.enumerated(party.get("other_components", ()), "or")
+    return known(("Issued by", issuer(party)), ("Or by", others), ("Session", session))
 
 
 def _session_word(within: DeadlockEvidence | LockWait) -> str:
