@@ -46,12 +46,12 @@ WHERE responded_at IS NULL AND state IN ('awaiting_input', 'deferred')
 """
 
 
-def airflow_with_examples(release, home, database):
+def airflow_with_examples(release, home, database, **settings):
     """With the guard, so that Airflow itself loses no row."""
     for folder in ("config", "scratch"):
         (home / folder).mkdir()
     shutil.copy(DAGS / "example_policy.py", home / "config" / "airflow_local_settings.py")
-    airflow = Stack(release, with_guard(home), database, [], **BRISK | SETTINGS)
+    airflow = Stack(release, with_guard(home), database, [], **BRISK | SETTINGS | settings)
     airflow.env["TMPDIR"] = str(home / "scratch")
     # Before the DAG processor starts, as the two can deadlock.
     airflow.cli("db", "migrate")

@@ -11,6 +11,8 @@ from ti_watchdog.deadlocks.sql.rules import RULES
 from ti_watchdog.deadlocks.sql.senders import ONLY_IN_AIRFLOW_2, ONLY_IN_AIRFLOW_3
 from ti_watchdog.deadlocks.sql.shape import Shape, shape_of
 
+__all__ = ["UNKNOWN", "Statement", "read_statement"]
+
 # InnoDB does not say that it has cut a statement, and nor does a person who pastes one.
 MAY_BE_CUT_FROM = 1000
 

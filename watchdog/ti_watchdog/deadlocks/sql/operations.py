@@ -62,7 +62,7 @@ REQUEUEING = _add("requeueing", "_reschedule_stuck_task", "the scheduler's retry
 SCHEDULING = _add("scheduling", "schedule_tis", "the scheduler scheduling tasks",
     *_SCHEDULERS)
 VERSION_UPDATE = _add("version_update", "_verify_integrity_if_dag_changed",
-    "the scheduler moving a run to a new DAG version", by.SCHEDULER_RETRIES, by.API_REQUEST)
+    "the scheduler moving a run to a new DAG version", by.SCHEDULER_RETRIES)
 ADOPTION = _add("adoption", "adopt_or_reset_orphaned_tasks", "the scheduler adopting tasks",
     by.SCHEDULER_RETRIES)
 EXPANSION = _add("expansion", "expand_mapped_task", "the scheduler expanding a mapped task",
@@ -80,11 +80,11 @@ RUN_START = _add("run_start", "_start_queued_dagruns", "the scheduler starting r
 RUN_SELECTION = _add("run_selection", "get_running_dag_runs_to_examine",
     "the scheduler picking runs", by.SCHEDULER_RETRIES)
 RUN_UPDATE = _add("run_update", "update_state", "the scheduler updating a run",
-    by.SCHEDULER_RETRIES, by.WORKER_FAILS, by.COMMAND)
+    by.SCHEDULER_RETRIES, by.WORKER_FAILS, by.API_REQUEST, by.PROCESSOR_MAY_EXIT, by.COMMAND)
 DEFERRAL = _add("deferral", "defer_task", "a task deferring",
     by.TASK_REQUEST, by.WORKER_FAILS, by.SCHEDULER_RETRIES)
 TRIGGER_INSERT = _add("deferral", "defer_task", "a deferring task saving its trigger",
-    by.TASK_OUTCOME, by.WORKER_FAILS, by.SCHEDULER_MAY_EXIT, *_PARSER)
+    by.TASK_REQUEST, by.WORKER_FAILS, by.SCHEDULER_MAY_EXIT, *_PARSER)
 TASK_START = _add("task_start", "ti_run", "a task starting",
     *_TASK)
 TASK_HEARTBEAT = _add("task_heartbeat", "ti_heartbeat", "a task's heartbeat",
@@ -143,7 +143,7 @@ XCOM_DELETE = _add("xcom_write", "set_xcom", "a task deleting an earlier XCom",
 STATE_STORE = _add("state_store", "_store_task_state", "a task saving to its state store",
     by.TASK_REQUEST, by.COMMAND)
 HUMAN_INPUT = _add("human_input", "update_hitl_detail", "a question to a person, or its answer",
-    by.API_REQUEST, by.TASK_OUTCOME, by.SCHEDULER_MAY_EXIT, by.TRIGGERER_EXITS)
+    by.API_REQUEST, by.TASK_REQUEST, by.SCHEDULER_MAY_EXIT, by.TRIGGERER_EXITS)
 CALLBACK = _add("callback", "send_callback", "the handling of a callback or a deadline",
     by.SCHEDULER_MAY_EXIT, by.PROCESSOR_MAY_EXIT, by.TRIGGERER_EXITS, by.API_REQUEST, by.COMMAND)
 DAG_CLEANUP = _add("dag_upkeep", "_run_parsing_loop", "the DAG processor's housekeeping",
@@ -151,7 +151,7 @@ DAG_CLEANUP = _add("dag_upkeep", "_run_parsing_loop", "the DAG processor's house
 DAG_WARNING = _add("dag_upkeep", "update_dag_parsing_results_in_db", "a warning about a DAG",
     by.PROCESSOR_MAY_EXIT, by.SCHEDULER_EXITS, by.COMMAND)
 REPARSE = _add("dag_upkeep", "reparse_dag_file", "a request to parse a DAG again",
-    by.API_REQUEST, by.WEB_REQUEST, by.TASK_OUTCOME, by.WORKER_FAILS)
+    by.API_REQUEST, by.WEB_REQUEST, by.TASK_OUTLET, by.WORKER_FAILS)
 JOB_HEARTBEAT = _add("job", "heartbeat", "a component's heartbeat",
     *by.HEARTBEATS)
 JOB_STATE = _add("job", "run_job", "a component noting its start or end",
@@ -181,7 +181,7 @@ ACCESS = _add("access", "security_manager", "a change to users, permissions or s
 TASK_CHANGE = _add("task_change", "TaskInstance", "another change to one task",
     *_ANYONE)
 RUN_CHANGE = _add("run_change", "DagRun", "another change to one run",
-    by.SCHEDULER_MAY_EXIT, by.WORKER_FAILS, *_PERSON)
+    by.SCHEDULER_MAY_EXIT, *_PERSON)
 # The server keeps only the list of columns, which is the same whoever reads the table.
 TASK_READ = _add("task_read", "TaskInstance", "a read of tasks that was cut short",
     by.SCHEDULER_MAY_EXIT, by.TASK_OUTCOME, by.WORKER_FAILS, *_PERSON)
@@ -219,11 +219,12 @@ SEEN = {
         *_SEEN_ON_BOTH,
         (TRIGGER_DELETE, by.TRIGGERER_DELETES),
         (DEFERRAL, by.TASK_REQUEST),
-        (TRIGGER_INSERT, by.TASK_OUTCOME),
+        (TRIGGER_INSERT, by.TASK_REQUEST),
         (TASK_START, by.TASK_REQUEST),
         (TASK_STATE, by.TASK_REQUEST),
         (TASK_RELOAD, by.TASK_OUTCOME),
         (ASSET_FANOUT, by.TASK_OUTLET),
+        (ASSET_FANOUT, by.WATCHER),
         (ASSET_EVENT, by.TASK_OUTLET),
     ),
 }

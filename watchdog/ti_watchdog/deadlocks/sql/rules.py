@@ -21,6 +21,7 @@ class Rule:
     writes: dict[str, str] = field(default_factory=dict)
     # Whether no other column may be written, `updated_at` aside.
     nothing_else: bool = False
+    # Words that must be there. "." asks for SQLAlchemy's `table.column`, which people seldom type.
     head: str = ""
     tail: str = ""
     not_in_tail: str = ""
@@ -46,7 +47,7 @@ class Rule:
             and shape.tail.issuperset(self.tail.split())
             and shape.tail.isdisjoint(self.not_in_tail.split())
             and (not self.first_test or shape.first_test in self.first_test.split())
-            and self.first_operator in ("", shape.first_operator)
+            and (not self.first_operator or shape.first_operator in self.first_operator.split())
             and (shape.reads_subquery or not self.reads_subquery)
             and (shape.is_cut or not self.is_cut)
             and (not self.locks or _may_lock(shape))
@@ -68,6 +69,8 @@ _TI = "task_instance"
 _RESUMED = {"state": "scheduled", "trigger_id": "null"}
 _FAILING = _RESUMED | {"next_method": "__fail__"}
 _REPORTED = "success failed skipped up_for_retry up_for_reschedule awaiting_input"
+_ENDED = {"state": _REPORTED, "end_date": ""}
+_SKIPPED = {"state": "skipped", "start_date": "", "end_date": ""}
 _NEVER_STARTED = {
     "state": "skipped upstream_failed",
     "start_date": "",
@@ -83,11 +86,14 @@ _DECISION = "last_scheduling_decision"
 
 _FIELDS = "rendered_task_instance_fields"
 _QUEUES = "asset_dag_run_queue dataset_dag_run_queue"
-_REFERENCES = """
+_ASSET_REFERENCES = """
     dag_schedule_asset_alias_reference dag_schedule_asset_name_reference
-    dag_schedule_asset_reference dag_schedule_asset_uri_reference
-    dag_schedule_dataset_alias_reference dag_schedule_dataset_reference task_inlet_asset_reference
-    task_outlet_asset_reference task_outlet_dataset_reference
+    dag_schedule_asset_reference dag_schedule_asset_uri_reference task_inlet_asset_reference
+    task_outlet_asset_reference
+"""
+_REFERENCES = f"""
+    {_ASSET_REFERENCES} dag_schedule_dataset_alias_reference dag_schedule_dataset_reference
+    task_outlet_dataset_reference
 """
 _OF_A_TRY = f"{_FIELDS} task_fail task_instance_note task_map task_reschedule"
 _OF_A_DAG = f"""
@@ -120,6 +126,7 @@ RULES = (
     Rule(op.TRIGGER_EVENT, "update", _TI, _RESUMED, first_test=_KEY),
     Rule(op.TRIGGER_ASSIGNMENT, "update", "trigger", {"triggerer_id": ""}),
     Rule(op.TRIGGER_ASSIGNMENT, "select", "trigger", head="join", tail="for update"),
+    Rule(op.TRIGGER_ASSIGNMENT, "select", "trigger", tail=". triggerer_id job", is_cut=True),
     Rule(op.TRIGGER_ASSIGNMENT, "select", "trigger", tail="triggerer_id for update"),
     Rule(op.TRIGGER_SWEEP, "delete", "trigger", tail="select"),
     Rule(op.QUEUEING, "update", _TI, {"state": "queued", "queued_by_job_id": ""}),
@@ -158,15 +165,15 @@ RULES = (
     Rule(op.DEFERRAL, "update", _TI, {"state": "deferred", "trigger_id": ""}),
     Rule(op.TASK_START, "update", _TI, {"state": "running"}, first_test=_KEY),
     Rule(op.TASK_HEARTBEAT, "update", _TI, {"last_heartbeat_at": ""}, True),
-    Rule(op.TASK_SKIP, "update", _TI, {"state": "skipped", "start_date": "", "end_date": ""}),
-    Rule(op.TASK_STATE, "update", _TI, {"state": _REPORTED, "end_date": ""}, first_test=_KEY),
+    Rule(op.TASK_SKIP, "update", _TI, _SKIPPED, tail="."),
+    Rule(op.TASK_STATE, "update", _TI, _ENDED, tail=".", first_test=_KEY),
     Rule(op.TASK_RELOAD, "select", _TI, head="pool_slots", tail="for update", by="id"),
     Rule(op.TASK_LOCK, "select", _TI, tail="for update", not_in_tail="in", first_test="id"),
-    Rule(op.TASK_REFRESH, "select", _TI, tail="for update", not_in_tail="in", first_test=_KEY),
+    Rule(op.TASK_REFRESH, "select", _TI, tail=". for update", not_in_tail="in", first_test=_KEY),
     Rule(op.XCOM_WRITE, "insert", "xcom xcom_v2"),
     Rule(op.FIELDS_WRITE, "insert", _FIELDS),
-    Rule(op.RUN_LOCK, "select", "dag_run", tail="dag_id run_id for update"),
-    Rule(op.DAG_SYNC, "select", "dag", tail="for update", not_in_tail="skip"),
+    Rule(op.RUN_LOCK, "select", "dag_run", tail=". dag_id run_id for update"),
+    Rule(op.DAG_SYNC, "select", "dag", tail=". for update", not_in_tail="skip"),
     Rule(op.DAG_SYNC, "update", "dag", {"last_parsed_time": ""}),
     Rule(op.DAG_SYNC, "insert", "dag asset_trigger asset_watcher"),
     Rule(op.DAG_WRITE, "insert update", "serialized_dag dag_version"),
@@ -195,6 +202,12 @@ RULES = (
     Rule(op.TASK_START, "update", _TI, _bound("hostname pid"), first_test=_KEY),
     Rule(op.CLEARING, "update", _TI, _bound("max_tries"), by=_ONE_TASK),
     Rule(op.TASK_STATE, "update", _TI, _bound("end_date duration next_method"), first_test="id"),
+    Rule(
+        op.TRIGGER_RULE, "update", _TI, _bound("start_date end_date duration"), True, by=_ONE_TASK
+    ),
+    Rule(op.TASK_STATE, "update", _TI, _bound("end_date duration"), by=_ONE_TASK),
+    Rule(op.DEFERRAL, "update", _TI, _bound("job_id trigger_id next_method"), by=_TASK_KEY),
+    Rule(op.TASK_START, "update", _TI, _bound("job_id"), by=_TASK_KEY),
     Rule(op.RUN_START, "update", "dag_run", _bound("start_date"), True),
     Rule(op.TASK_SKIP, "update", _TI, _bound("start_date end_date"), True, tail="task_id in"),
     # Assets, which Airflow 2 calls datasets.
@@ -220,9 +233,12 @@ RULES = (
     Rule(op.NEXT_RUN, "update", "dag", {"next_dagrun_create_after": ""}, by="dag_id"),
     Rule(op.NEXT_RUN, "update", "dag", {"next_dagrun": ""}, by="dag_id"),
     Rule(op.NEXT_RUN, "update", "dag", {"exceeds_max_non_backfill": ""}, by="dag_id"),
-    Rule(op.EDIT, "update", "dag", {"is_paused": ""}, True, by="dag_id"),
+    Rule(op.EDIT, "update", "dag", {"is_paused": ""}, True, by="dag_id, dag_id root_dag_id"),
     Rule(op.DAG_CLEANUP, "delete", "dag_warning", head="using dag", by="dag_id"),
-    Rule(op.DELETION, "delete", _OF_A_DAG, first_operator="=", by="dag_id"),
+    Rule(op.DAG_CLEANUP, "delete", _ASSET_REFERENCES, first_operator="in", by="dag_id"),
+    Rule(
+        op.DELETION, "delete", _OF_A_DAG, first_operator="= in", not_in_tail="select", by="dag_id"
+    ),
     Rule(
         op.DELETION, "delete", f"dag_run {_TI}", first_operator="=", by=f"{_ONE_TASK}, {_ONE_RUN}"
     ),
@@ -238,13 +254,13 @@ RULES = (
     Rule(op.DAG_SYNC, "insert", "asset dataset", head="uri extra"),
     Rule(op.DAG_SYNC, "update", "asset dataset", {"extra": ""}, by="id"),
     Rule(op.DAG_SYNC, "update", "dataset", {"is_orphaned": ""}, by="id"),
+    Rule(op.DAG_SYNC, "update", "dag", {"asset_expression": ""}, by="dag_id"),
     Rule(op.DAG_SYNC, "update", "dag_code", by="id, fileloc_hash"),
     Rule(op.DAG_SYNC, "select", "dag_code", locks=True),
     Rule(op.DAG_SYNC, "delete", "dag_tag", by="dag_id name"),
-    Rule(op.DAG_SYNC, "delete", "dag_owner_attributes", by="dag_id owner"),
+    Rule(op.DAG_SYNC, "update delete", "dag_owner_attributes", by="dag_id owner"),
     Rule(op.DAG_SYNC, "delete", "asset_watcher asset_trigger", by="asset_id trigger_id"),
     Rule(op.DAG_WRITE, "select", "dag_version", locks=True),
-    Rule(op.DAG_CLEANUP, "delete", _REFERENCES, first_operator="in", by="dag_id"),
     Rule(op.DAG_SYNC, "delete", _REFERENCES, tail=". dag_id and"),
     Rule(
         op.DAG_CLEANUP, "update", "dag", {"is_stale": ""}, by="dag_id, relative_fileloc bundle_name"
@@ -256,7 +272,7 @@ RULES = (
     Rule(op.DAG_CLEANUP, "update delete", "import_error", by=_IMPORT_ERROR),
     Rule(op.DAG_CLEANUP, "update", "sla_miss", by="task_id dag_id execution_date"),
     Rule(op.DAG_CLEANUP, "delete", "dag_code serialized_dag", tail=". fileloc_hash not in"),
-    Rule(op.DAG_CLEANUP, "delete", "dag_warning", by="dag_id, dag_id warning_type"),
+    Rule(op.DAG_CLEANUP, "delete", "dag_warning", by="dag_id warning_type"),
     Rule(op.DAG_CLEANUP, "delete", "dag_priority_parsing_request", by="id"),
     Rule(op.DAG_WARNING, "insert", "dag_warning"),
     Rule(op.DAG_WARNING, "update", "dag_warning", by="dag_id warning_type"),
@@ -269,6 +285,7 @@ RULES = (
     Rule(op.XCOM_WRITE, "insert", "task_map"),
     Rule(op.XCOM_WRITE, "update", "task_map", by=_TASK_KEY),
     Rule(op.XCOM_DELETE, "delete", "xcom", by=f"{_TASK_KEY}, {_TASK_KEY} key"),
+    Rule(op.XCOM_DELETE, "delete", "xcom", by="dag_run_id task_id map_index key"),
     Rule(op.FIELDS_WRITE, "update", _FIELDS, by=_TASK_KEY),
     Rule(op.FIELDS_CLEANUP, "delete", _FIELDS, tail="not in", by="dag_id task_id run_id"),
     Rule(op.TASK_RESET, "delete", _OF_A_TRY, by=f"ti_id, {_TASK_KEY}, {_TASK_KEY} try_number"),
@@ -295,10 +312,10 @@ RULES = (
     Rule(op.BACKFILL, "update", "dag_run", {"state": ""}, True, tail="backfill_dag_run"),
     Rule(op.TASK_CHANGE, "update", _TI, {"updated_at": ""}, by=_ONE_TASK),
     Rule(op.RUN_CHANGE, "update", "dag_run", {"updated_at": ""}, by="id"),
-    Rule(op.TASK_READ, "select", _TI, locks=True, is_cut=True),
-    Rule(op.RUN_READ, "select", "dag_run", locks=True, is_cut=True),
-    Rule(op.DAG_READ, "select", "dag", locks=True, is_cut=True),
-    # Other applications have tables of these names too, so a column must be Airflow's.
+    Rule(op.TASK_READ, "select", _TI, not_in_tail="update", locks=True, is_cut=True),
+    Rule(op.RUN_READ, "select", "dag_run", not_in_tail="update", locks=True, is_cut=True),
+    Rule(op.DAG_READ, "select", "dag", not_in_tail="update", locks=True, is_cut=True),
+    # Other applications have tables of these names too, so an insert must have Airflow's columns.
     Rule(op.CALLBACK, "insert", "callback callback_request", head="priority_weight"),
     Rule(op.CALLBACK, "insert", "deadline", head="deadline_time"),
     Rule(op.CALLBACK, "insert", "deadline_alert"),
@@ -322,5 +339,6 @@ RULES = (
     Rule(op.ACCESS, "insert", _PERMISSIONS),
     Rule(op.ACCESS, "update delete", _PERMISSIONS, by="id"),
     Rule(op.ACCESS, "insert", "session", head="session_id data expiry"),
+    Rule(op.ACCESS, "update", "session", {"data": ""}, by="id"),
     Rule(op.ACCESS, "update", "session", {"expiry": ""}, by="id"),
 )

@@ -88,8 +88,8 @@ def _processor(fate: str) -> Sender:
 
 
 PROCESSOR_RETRIES = _processor(
-    f"the DAG processor {_TRIES}. If all fail, the DAG stays as it was until its file is parsed "
-    "again. No task is affected."
+    f"for most of its update the DAG processor {_TRIES}. Otherwise the DAG stays as it was until "
+    "its file is parsed again, and the processor may exit. No task is affected."
 )
 PROCESSOR_MAY_EXIT = _processor(
     "in some of its steps the DAG processor tries again or goes on, and in others it exits. "
@@ -102,10 +102,10 @@ TASK_REQUEST = Sender(
     "the API server, for a task",
     f"the task goes on unless every try fails: {_ASKS_AGAIN}.",
 )
-# What ti_update_state does inside its `except Exception`.
+# What ti_update_state does in its `except Exception`. For a deferral that fails too, with 500.
 TASK_OUTCOME = Sender(
     "api-server",
-    "the API server, for a task that was ending or deferring",
+    "the API server, for a task that was ending",
     "it is not retried, and on Airflow 3.3.1 and 3.3.2 ti_update_state then sets the task to "
     "failed, even if it was successful and has retries left. Earlier releases of Airflow 3 do "
     f"that or answer 500. From 3.4.0 {_ASKS_AGAIN}.",
