@@ -12,7 +12,7 @@ from tests.support.daemon import in_process
 from tests.support.scene import EXPORT_FORMATS
 from ti_watchdog.deadlocks.evidence import COMPONENTS, LockedRow
 from ti_watchdog.deadlocks.innodb.records import LAYOUTS
-from ti_watchdog.deadlocks.sql.attribution import ORDER
+from ti_watchdog.deadlocks.sql.operations import ORDER
 from ti_watchdog.incident import DAG, DagId, Incident, Kind, Name, Plain, Text
 from ti_watchdog.render.anonymize import marks_by_field
 from ti_watchdog.render.kinds import view_class
@@ -72,10 +72,10 @@ def test_the_checks_write_no_field_that_the_types_lack(scene):
 
 def test_the_tables_of_deadlocks_give_only_what_the_types_allow():
     columns = {name for layouts in LAYOUTS.values() for layout in layouts for name in layout}
-    components = {name for each in ORDER for name in (each.component, each.component_in_airflow_2)}
+    components = {sender.component for each in ORDER for sender in each.senders}
 
     assert {name for name in columns if not name.startswith("_")} == set(LockedRow.__annotations__)
-    assert components - {None} == set(COMPONENTS)
+    assert components | {"unknown"} == set(COMPONENTS)
 
 
 def test_a_triggers_team_is_shown_and_is_anonymized(stage):
