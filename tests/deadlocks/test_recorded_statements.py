@@ -30,8 +30,6 @@ FROM_THE_SOURCE = {
     op.RUN_UPDATE: "dag-processor",
     op.DEFERRAL: "scheduler",
     op.RUN_LOCK: "api-server",
-    op.ASSET_FANOUT: "triggerer",
-    op.ASSET_EVENT: "triggerer",
     op.HUMAN_INPUT: "triggerer",
     op.CLEARING: "scheduler worker",
     op.ACCESS: "api-server",
@@ -116,7 +114,7 @@ def test_no_operation_names_a_component_that_does_not_send_it():
     [
         ((by.SCHEDULER_RETRIES, by.WORKER_RETRIES), "retried"),
         ((by.SCHEDULER_SWEEPS, by.TRIGGERER_CLEANS, by.WORKER_LOCKS), "retried"),
-        ((by.SCHEDULER_EXITS, by.TRIGGERER_EXITS, by.WATCHER), "once"),
+        ((by.SCHEDULER_EXITS, by.TRIGGERER_EXITS, by.TRIGGERER_DELETES, by.WATCHER), "once"),
         ((by.WORKER_FAILS, by.TASK_OUTCOME, by.TASK_OUTLET, by.WEB_REQUEST), "once"),
     ],
 )
