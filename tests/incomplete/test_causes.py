@@ -203,7 +203,7 @@ def test_neither_a_note_nor_a_mark_of_another_run_hides_one(stage):
     ("release", "columns"),
     [
         ("2.11.2", {"run_type": "backfill"}),
-        ("2.11.2", {"dag_hash": None}),
+        ("2.11.2", {"dag_hash": None, "queued_at": None}),
         ("3.3.1", {"triggered_by": "TEST"}),
     ],
 )
@@ -416,7 +416,7 @@ def test_a_failed_task_that_is_cleared_without_its_run_or_taken_by_db_clean(stag
 def test_the_active_runs_of_a_dag_that_is_no_longer_parsed(stage, flavor, release):
     airflow, watch = stage(flavor, release)
     begin(airflow)
-    airflow.start_run("etl", state="queued")
+    airflow.start_run("etl", state="queued", dag_hash=None)  # Airflow 2 drops it with the DAG.
     airflow.start_run("etl").mark_run("failed")
     airflow.start_run("chain")
     unparse(airflow, has_import_errors=True)

@@ -180,7 +180,8 @@ def passed_by(source: Source) -> dict[int, Block]:
     """By `dag_run.id`."""
     schema = source.schema
     due_at, lacks_its_version = "execution_date", "1 = 0"
-    is_the_schedulers = "dag_hash IS NOT NULL AND run_type <> 'backfill'"
+    # A test run has no hash and was never queued. Any other can lose its hash with its DAG.
+    is_the_schedulers = "(dag_hash IS NOT NULL OR queued_at IS NOT NULL) AND run_type <> 'backfill'"
     if schema.has_versions:
         due_at = "run_after"
         lacks_its_version = "bundle_version <> '' AND created_dag_version_id IS NULL"
