@@ -287,7 +287,6 @@ def test_a_poll_reads_a_tenth_of_what_the_check_for_lost_rows_does(airflow_on, w
         for check in costs:
             costs[check] += rows_read_by(airflow, watch, lambda check=check: watch.poll(check))
 
-    print(costs)
     assert watch.incidents(Kind.INCOMPLETE) == []
     assert costs["incomplete"] < costs["vanished"] / 10
 

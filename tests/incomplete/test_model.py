@@ -23,6 +23,5 @@ def test_only_what_is_true_is_reported_and_every_fault_is(stage, flavor, release
 
     done, reported = try_endings(airflow, watch, seed, operations=700)
 
-    print(reported)
     assert done.keys() >= ORDINARY.keys()
     assert reported.keys() >= {"task_never_ran", "failed_without_failed_task"}

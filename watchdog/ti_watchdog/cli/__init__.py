@@ -60,7 +60,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="ti-watchdog")
 def main() -> None:
-    """Find task instances that Airflow lost, orphaned triggers and deadlocks.
+    """Find task instances that Airflow lost, incomplete runs, orphaned triggers and deadlocks.
 
     Exit codes: 0 nothing found, 1 findings, 2 could not do the job.
     """
