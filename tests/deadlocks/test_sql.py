@@ -253,3 +253,10 @@ def test_no_value_shows_on_postgresql_however_it_is_quoted_or_cut(parts, quote, 
 def test_a_statement_names_a_task_only_where_it_gives_one_value(condition, row):
     named = read_statement(f"{TI} pid=1 WHERE {condition}", engine="postgresql").named_row()
     assert tuple(map(named.get, ("dag_id", "task_id", "map_index"))) == row
+
+
+def test_on_postgresql_a_backslash_before_two_quotes_leaves_the_rest_in_doubt():
+    """With standard_conforming_strings on, the literal goes on after them."""
+    statement = read_statement(r"UPDATE t SET a='x\'' secret", engine="postgresql")
+
+    assert statement.masked == "UPDATE t SET a=…"

@@ -28,9 +28,10 @@ _FIRST_LINE = re.compile(
 _LONGEST_LEAD = 300
 _BATCH_MODE = "InnoDB\t\t"
 # [('InnoDB', '', '...')]
+# Python 3.11.2 gets a possessive repeat wrong if its last round fails midway, so none here can.
 _LAST_LITERAL = re.compile(
-    r"""((?:[^'"\\]{0,300}+(?:'\w{0,30}'|"\w{0,30}")){0,5}+[^'"\\]{0,300}+)(?<![^ (\[])"""
-    r"""(['"])((?:(?!\2)[^\\]|\\.)*+)\2[)\]}, ]*"""
+    r"""((?>(?:[^'"\\]{0,300}+(?:'\w{0,30}'|"\w{0,30}")){0,5})[^'"\\]{0,300}+)(?<![^ (\[])"""
+    r"""(?:(')|")((?(2)(?:[^\\']|\\.)*+|(?:[^\\"]|\\.)*+))(?(2)'|")[)\]}, ]*"""
 )
 _IN_A_REPORT = re.compile(r"thread id \d|Process \S+ waits for|\[SQL: ")
 _BEFORE_A_STATEMENT = re.compile(r"query id|Process \S+ waits|\[SQL: ")

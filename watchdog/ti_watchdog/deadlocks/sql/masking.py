@@ -24,12 +24,13 @@ _INNODB = rf"""
     | (?P<symbol><=>|<>|!=|<=|>=|:=|/(?!\*)|[-+*%=<>(),.;!~^&|@?])
 """
 # Two things are left in doubt: a comment within a comment, and \' in a plain literal, whose
-# meaning depends on standard_conforming_strings.
+# meaning depends on standard_conforming_strings. That literal has an atomic group, because
+# Python 3.11.2 gets a lookahead in a possessive repeat wrong.
 _POSTGRESQL = rf"""
       (?P<space>\s+)
     | (?P<comment>/\*(?:(?!/\*).)*?\*/ | --[^\r\n]*)
     | (?P<string>(?:[eE]'(?:[^'\\]++|\\.|'')*+'
-        | (?:[xXbBnN]|[uU]&)?'(?:[^'\\]++|\\(?!')|'')*+'
+        | (?:[xXbBnN]|[uU]&)?'(?>(?:[^'\\]++|\\(?!')|'')*)'
         | (?P<tag>\$(?!\d)[\w\x80-\U0010ffff]*+\$).*?(?P=tag))(?![\w$]))
     | (?P<number>{_NUMBER})
     | (?P<placeholder>{_DRIVERS_PLACEHOLDER} | \$\d++(?![\w$]))
