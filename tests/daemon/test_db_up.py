@@ -41,7 +41,7 @@ def test_it_stays_up_for_an_account_with_three_connections(airflow_on, checks_of
         (isinstance(each.run(), UnreachableError), board.is_database_up) for each in runners * 2
     ]
 
-    assert seen == ([(False, True)] * 3 + [(True, True)]) * 2
+    assert seen == ([(False, True)] * 3 + [(True, True)] * 2) * 2
 
 
 def test_a_check_that_reads_nothing_has_no_say(checks_of, tmp_path):

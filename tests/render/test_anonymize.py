@@ -47,7 +47,7 @@ def test_an_export_for_programs_says_that_it_is_anonymized(incidents):
         INCIDENT.validate(line)
     assert [line["anonymized"] for line in lines] == [True] * 7
     assert json.loads(export("json", "--anonymize")) == lines
-    assert [row["anonymized"] for row in rows] == ["true"] * 6
+    assert [row["anonymized"] for row in rows] == ["true"] * 7
     assert [form for form in ("jsonl", "json", "csv") if "anonymized" in export(form)] == []
 
 

@@ -128,7 +128,8 @@ def test_the_report_stands_alone(browser, scene, tmp_path):
     assert CliRunner().invoke(main, list(map(str, arguments))).exit_code == 0
     show(browser, report.as_uri())
     assert texts(browser, "h1") == [
-        "4 lost task instances (4 open), 1 orphaned trigger (1 open) and 1 deadlock"
+        "4 lost task instances (4 open), 1 orphaned trigger (1 open), 1 deadlock"
+        " and 1 incomplete run (1 open)"
     ]
     assert len(browser.find_elements(By.CSS_SELECTOR, "article svg")) == 5
     assert (browser.execute_script(FETCHED), browser.get_log("browser")) == ([], [])

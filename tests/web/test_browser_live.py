@@ -60,7 +60,7 @@ def test_open_pages_follow_an_outage_of_mysql(browser, airflow_on, start):
     assert browser.execute_script(SELECTED) == incident["id"]
     of_incident = browser.current_window_handle
     browser.switch_to.window(overview)
-    expect_texts(browser, ".tiles b", ["Not known", "0", "Not known", "Not known"])
+    expect_texts(browser, ".tiles b", ["Not known", "0", *["Not known"] * 3])
     assert browser.execute_script(TOP_OF, browser.find_element(By.ID, "blind")) == 0
 
     airflow.database.server.start()
@@ -187,7 +187,7 @@ def test_an_orphan_of_airflow_2_turns_the_page_to_a_warning(browser, airflow_on,
     airflow.start_run("chain", "night").defer("wait")
 
     expect_texts(browser, ".warn h1", ["1 orphaned trigger may be holding up work"])
-    assert texts(browser, ".tiles b") == ["0", "0", "1", "Not known"]
+    assert texts(browser, ".tiles b") == ["0", "0", "1", "Not known", "Not known"]
     assert texts(browser, "#notices") == [""]
     address = browser.find_element(By.CSS_SELECTOR, LISTED).get_attribute("href")
     show(browser, address[:-12])

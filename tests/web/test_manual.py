@@ -116,6 +116,7 @@ def test_every_incident_has_a_section(pages):
     for status, confidence in product(Status, Confidence):
         stage = {"status": status, "confidence": confidence}
         incidents += [orphan(cause, **stage) for cause in OrphanCause]
+        incidents.append(loss(1, kind=Kind.INCOMPLETE, **stage))
         incidents += [
             loss(1, cause=cause, outcome=outcome, evidence={"work": work}, **stage)
             for cause, outcome, work in product(Cause, Outcome, (None, *Work))

@@ -51,7 +51,11 @@ def test_an_open_orphan_is_a_warning_and_one_of_anything_is_singular(stage, scen
     watch.poll("vanished", "audit", "deadlocks", "incomplete", "triggers", "triggers")
 
     assert headline(watch) == ("warn", "1 orphaned trigger may be holding up work")
-    assert tiles(watch)[2:] == ["1 orphaned trigger", "1 deadlock seen in 24 hours"]
+    assert tiles(watch)[2:] == [
+        "1 orphaned trigger",
+        "0 incomplete runs",
+        "1 deadlock seen in 24 hours",
+    ]
 
 
 def test_a_loss_is_told_in_plain_words(incidents, scene):

@@ -264,7 +264,7 @@ def test_a_report_says_when_the_database_was_last_seen(site, form):
     assert f"has not seen the database {since}" in stopped.stdout
     assert f"has not seen the database {since}" in stopped.stderr
 
-    watch.poll("triggers")
+    watch.poll("triggers", "incomplete")
     assert f"has not looked for lost task instances {since}" in in_process(*command).stdout
     watch.poll()
     current = in_process(*command)

@@ -49,9 +49,9 @@ CHECK_ERRORS = Metric("check_errors_total", "counter", "Polls that failed.", ("c
 
 CATALOG: tuple[Metric, ...] = (
     *vanished_metrics.METRICS,
+    *incomplete_metrics.METRICS,
     *trigger_metrics.METRICS,
     *deadlock_metrics.METRICS,
-    *incomplete_metrics.METRICS,
     *exposure.METRICS,
     *sinks.METRICS,
     CHECK_STATE,
