@@ -17,9 +17,10 @@ SERVER_OPTIONS = {
     "mysql-8.0": ["--innodb-buffer-pool-size=1G", "--innodb-redo-log-capacity=1G"],
     "postgresql": ["--shared-buffers=1GB", "--max-wal-size=4GB"],
 }
+# The read of the rows in flight, which no other check sends.
 POLLS_BEGUN = """
 SELECT COALESCE(SUM(count_star), 0) FROM performance_schema.events_statements_summary_by_digest
-WHERE digest_text LIKE 'SELECT % FROM `dag_run` FORCE INDEX ( `idx_dag_run_running_dags` )%'
+WHERE digest_text LIKE 'SELECT ( SELECT % FROM `task_instance` `ti` FORCE INDEX ( `ti_state` )%'
 """
 
 

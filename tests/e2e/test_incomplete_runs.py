@@ -136,7 +136,7 @@ def a_task_is_cleared_and_its_run_is_not(scene):
     run = scene.airflow.trigger("cleared", "first")
     run.ended()
     scene.clear(run, "load", reset_dag_runs=False)
-    scene.reported(run, "task_never_ran", "load")
+    assert "waiting to run again" in scene.reported(run, "task_never_ran", "load")["summary"]
 
     scene.clear(run, "load")
 
@@ -414,15 +414,12 @@ def site(request, tmp_path_factory):
             contextlib.closing(Watcher(airflow, "500ms", grace)) as watchdog,
             ThreadPoolExecutor(len(STORIES)) as threads,
         ):
-            scene = Scene(airflow, watchdog)
-            yield (
-                scene,
-                {
-                    name: threads.submit(function, scene)
-                    for name, (function, since) in STORIES.items()
-                    if since <= release
-                },
-            )
+            scene, stories = Scene(airflow, watchdog), {}
+            for name, (function, since) in STORIES.items():
+                if since <= release:
+                    stories[name] = threads.submit(function, scene)
+                    time.sleep(1)  # On MySQL, Airflow cannot always make several runs at once.
+            yield scene, stories
 
 
 @pytest.mark.applies(where=lambda site, name: STORIES[name][1] <= site)

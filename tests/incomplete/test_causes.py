@@ -145,8 +145,9 @@ def test_a_green_run_with_rows_that_never_ran(stage, flavor, release):
     assert incident.evidence["tasks"][0]["rows"] == 2
 
 
-def test_a_task_that_is_cleared_without_its_run_is_given_a_minute_for_that(stage):
-    airflow, watch = stage()
+@on_each_kind
+def test_a_task_that_is_cleared_without_its_run_is_given_a_minute_for_that(stage, release):
+    airflow, watch = stage("sqlite", release)
     run = begin(airflow)
     run.succeed()
     run.finish()

@@ -186,7 +186,7 @@ def test_a_run_that_is_cleared_while_it_is_read_is_not_taken_for_a_green_one(sta
     watch.poll("incomplete")
 
     def clear_it(sent, statement):
-        if "GROUP BY 1, 2, 8" in statement and run.state == "success":
+        if "GROUP BY 1, 2, 9" in statement and run.state == "success":
             run.clear("extract")
 
     with queries(clear_it):

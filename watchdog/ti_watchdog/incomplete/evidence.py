@@ -51,7 +51,9 @@ class UndoneTask(TypedDict):
     rows: int
     state: Plain | None
     """For a task that was removed after it began, the state that it had before."""
+    had_begun: bool
     started_at: Time | None
+    """From Airflow 3.4, null for a task that waits for another try."""
 
 
 class Blocker(TypedDict):

@@ -52,6 +52,7 @@ class Tally(NamedTuple):
     highest: int
     first_start: datetime | None
     last_update: datetime | None
+    tries: int
 
 
 class RemovedRow(NamedTuple):
@@ -171,7 +172,9 @@ def explain(ending: Ending, traces: Traces, has_lost_rows: bool) -> list[Finding
         Cause.TASK_REMOVED_UNFINISHED: _by_task(_removed_unfinished(ending.run, traces)),
         Cause.TASK_NEVER_RAN: _by_task(map(_undone, _never_ran(ending))),
         Cause.TASK_NEVER_CREATED: [
-            UndoneTask(task_id=name, map_index=None, rows=0, state=None, started_at=None)
+            UndoneTask(
+                task_id=name, map_index=None, rows=0, state=None, had_begun=False, started_at=None
+            )
             for name in never_created
         ],
     }
@@ -200,6 +203,7 @@ def _removed_unfinished(run: Run, traces: Traces) -> Iterator[UndoneTask]:
             map_index=row.map_index,
             rows=1,
             state=state,
+            had_begun=True,
             started_at=iso(row.start_date),
         )
 
@@ -356,6 +360,7 @@ def _undone(tally: Tally) -> UndoneTask:
         map_index=tally.lowest,
         rows=tally.rows,
         state=tally.state,
+        had_begun=tally.first_start is not None or tally.tries > 1,
         started_at=iso(tally.first_start),
     )
 

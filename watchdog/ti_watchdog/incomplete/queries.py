@@ -99,9 +99,9 @@ FROM dag_run dr {by_id} WHERE dr.id IN :ids
 
 TALLIES = """
 SELECT ti.task_id, ti.state, COUNT(*), MIN({map_index}), MAX({map_index}), MIN(ti.start_date),
-       MAX(ti.updated_at), {version}
+       MAX(ti.updated_at), MAX(COALESCE(ti.try_number, 0)), {version}
 FROM task_instance ti {index} {regions}
-WHERE ti.dag_id = :dag_id AND ti.run_id = :run_id AND {live} GROUP BY 1, 2, 8
+WHERE ti.dag_id = :dag_id AND ti.run_id = :run_id AND {live} GROUP BY 1, 2, 9
 """
 """For a run that may be incomplete: its rows, summed up by task and state."""
 
@@ -234,8 +234,10 @@ def read_tallies(source: Source, run: RunRef) -> tuple[list[Tally], set[str]]:
     sql = TALLIES.format(version=version, **_of_rows(source.schema))
     rows = source.rows(sql, dag_id=run.dag_id, run_id=run.run_id)
     tallies = [
-        Tally(task_id, state or NO_STATE, count, lowest, highest, as_utc(start), as_utc(update))
-        for task_id, state, count, lowest, highest, start, update, _ in rows
+        Tally(
+            task_id, state or NO_STATE, count, lowest, highest, as_utc(start), as_utc(update), tries
+        )
+        for task_id, state, count, lowest, highest, start, update, tries, _ in rows
     ]
     return tallies, {row[-1] for row in rows}
 

@@ -235,7 +235,7 @@ class IncompleteView(IncidentView[IncompleteEvidence]):
                 when = BEFORE_REMOVAL.get(tasks[0]["state"], "after it had begun")
                 when = when if total == 1 else "before they had finished"
                 return f"succeeded although {which} {was} marked removed {when}"
-            case Cause.TASK_NEVER_RAN if all(task["started_at"] for task in tasks):
+            case Cause.TASK_NEVER_RAN if all(task["had_begun"] for task in tasks):
                 return f"is green although {which} {was} left waiting to run again"
             case Cause.TASK_NEVER_RAN:
                 return f"succeeded although {which} never ran and {was} not skipped"
