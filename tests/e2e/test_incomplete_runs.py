@@ -418,7 +418,7 @@ def site(request, tmp_path_factory):
             for name, (function, since) in STORIES.items():
                 if since <= release:
                     stories[name] = threads.submit(function, scene)
-                    time.sleep(1)  # On MySQL, Airflow cannot always make several runs at once.
+                    time.sleep(1)  # Or the API server runs out of connections.
             yield scene, stories
 
 

@@ -7,7 +7,7 @@ from tests.model.operations import WEIGHTS, Operations
 from tests.support.airflow_db import FINAL, operators, with_task, without_task
 from ti_watchdog.incident import Kind
 
-ORDINARY = {"mark_run": 1, "mark_task": 2, "time_out": 2, "pause": 1, "backfill": 1, "edit_dag": 4}
+ORDINARY = {"mark_run": 1, "mark_task": 2, "time_out": 5, "pause": 1, "backfill": 1, "edit_dag": 4}
 FAULTS = {
     "force_green": 0.7,
     "give_up": 1.5,
@@ -15,7 +15,7 @@ FAULTS = {
     "skip_a_version": 1.5,
     "drop_a_task": 3,
 }
-TIMEOUT_SECONDS = 600
+TIMEOUT_SECONDS = 45
 STEP = timedelta(seconds=3)
 AT_WORK = ("running", "deferred", "up_for_retry")
 WAITING = (None, "scheduled", "up_for_retry")
