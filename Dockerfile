@@ -1,12 +1,13 @@
 FROM python:3.11-slim-bookworm AS build
 WORKDIR /source
-COPY pyproject.toml requirements.lock README.md ./
-COPY docs docs
-COPY watchdog watchdog
+COPY requirements.lock ./
 RUN python3 -m venv /opt/ti-watchdog \
     && /opt/ti-watchdog/bin/pip install --no-cache-dir --disable-pip-version-check \
-        --require-hashes --requirement requirements.lock \
-    && /opt/ti-watchdog/bin/pip install --no-cache-dir --disable-pip-version-check --no-deps . \
+        --require-hashes --requirement requirements.lock
+COPY pyproject.toml README.md ./
+COPY docs docs
+COPY watchdog watchdog
+RUN /opt/ti-watchdog/bin/pip install --no-cache-dir --disable-pip-version-check --no-deps . \
     && /opt/ti-watchdog/bin/pip uninstall --yes pip setuptools
 
 FROM python:3.11-slim-bookworm
