@@ -3,6 +3,8 @@
 import gc
 import importlib
 import io
+import os
+import signal
 import sys
 from typing import Any
 
@@ -36,6 +38,8 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
+        if os.getpid() == 1:  # A container's first process gets no signal that it does not handle.
+            signal.signal(signal.SIGTERM, lambda number, _frame: os._exit(128 + number))
         try:
             return super().invoke(ctx)
         except WatchdogError as error:
