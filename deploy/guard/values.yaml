@@ -67,6 +67,10 @@ triggerer:
                   {{ end }}{{ end -}}
                 {{ end }}{{ end -}}
                 {{ if $isReal }}{{ $airflows }}{{ else }}ti-watchdog-database{{ end }}
+          - secret:
+              name: ti-watchdog-database
+              optional: true
+              items: [{key: connection, path: own-connection}]
   extraVolumeMounts:
     - *mount
 extraConfigMaps:

@@ -21,7 +21,11 @@ triggerer:
         - -c
         - |
           trap 'kill $child; wait $child; exit 0' TERM
-          [ -e /etc/ti-watchdog/connection ] || env | grep -q '^TI_WATCHDOG__DATABASE__URL' ||
+          # The better way is a read-only account, which is used if its Secret exists at the start.
+          url=/etc/ti-watchdog/own-connection
+          [ -e $url ] || url=/etc/ti-watchdog/connection
+          ln -sfT $url /var/lib/ti-watchdog/connection
+          [ -e $url ] || env | grep -q '^TI_WATCHDOG__DATABASE__URL' ||
             echo "No Secret of Airflow's holds the database's URL: create ti-watchdog-database." >&2
           # The log groomer deletes only *.log files and empty folders, so it leaves the state.
           if [ -e /etc/ti-watchdog/has-own-volume ] && [ -w /mnt/triggerer-logs ]; then
@@ -36,16 +40,9 @@ triggerer:
       env:
         - name: TI_WATCHDOG__STATE__DIR
           value: /var/lib/ti-watchdog/state
-        # Airflow's account, from the volume below. Any URL in the settings comes before it.
+        # A file, so that a new password needs no restart. Any URL in the settings comes before it.
         - name: AIRFLOW__DATABASE__SQL_ALCHEMY_CONN_CMD
-          value: cat /etc/ti-watchdog/connection
-        # The better way: a read-only account, which is used if this Secret exists at the start.
-        - name: TI_WATCHDOG__DATABASE__URL
-          valueFrom:
-            secretKeyRef:
-              name: ti-watchdog-database
-              key: connection
-              optional: true
+          value: cat /var/lib/ti-watchdog/connection
       # Further settings, as TI_WATCHDOG__SECTION__KEY.
       envFrom:
         - configMapRef: {name: ti-watchdog-settings, optional: true}
@@ -115,6 +112,10 @@ triggerer:
                   {{ end }}{{ end -}}
                 {{ end }}{{ end -}}
                 {{ if $isReal }}{{ $airflows }}{{ else }}ti-watchdog-database{{ end }}
+          - secret:
+              name: ti-watchdog-database
+              optional: true
+              items: [{key: connection, path: own-connection}]
     # The guard's, so that its values and these can be given together. Alone it is unused.
     - name: ti-guard
       configMap:
