@@ -46,6 +46,9 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [run, --config, /etc/ti-watchdog/config.yaml]
           env:
+            {{- /* For the commands that are run in the container. */}}
+            - name: TI_WATCHDOG_CONFIG
+              value: /etc/ti-watchdog/config.yaml
             - name: TI_WATCHDOG__HTTP__LISTEN
               value: {{ printf "%s:%d" $host (int .Values.http.port) | quote }}
             {{- with .Values.extraEnv }}

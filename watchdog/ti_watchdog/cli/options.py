@@ -27,9 +27,10 @@ output_option = click.option(
 config_option = click.option(
     "--config",
     "config_file",
+    envvar="TI_WATCHDOG_CONFIG",
     type=PathType(),
     metavar="FILE",
-    help="YAML settings; config.example.yaml shows them all.",
+    help="YAML settings; config.example.yaml shows them all.  [default: $TI_WATCHDOG_CONFIG]",
 )
 db_url_option = click.option(
     "--db-url",
