@@ -16,6 +16,7 @@ COPIES = (
     # appVersion: "1.2.3"
     ("deploy/helm/Chart.yaml", r'(?<=^appVersion: ")[^"]+'),
     ("deploy/sidecar/values.yaml", IMAGE_TAG),
+    ("deploy/compose/compose.yaml", IMAGE_TAG),
     ("docs/deploy.md", IMAGE_TAG),
 )
 

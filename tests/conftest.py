@@ -15,8 +15,8 @@ from tests.support.airflow_db import Airflow
 from tests.support.daemon import ForkedDaemon, in_process
 from tests.support.servers import Servers, start_server
 
-# These install and run Airflow itself: `make e2e`.
-collect_ignore = ["e2e"]
+# These run Airflow itself, or containers: `make e2e` and `make test-pod`.
+collect_ignore = ["e2e", "pod"]
 
 
 @pytest.fixture(scope="session", autouse=True)

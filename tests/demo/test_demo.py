@@ -7,7 +7,8 @@ import pytest
 
 from tests.support.daemon import COMMAND, INCIDENT, environment
 from tests.support.marks import at_full_size
-from tests.support.processes import attempt
+from tests.support.processes import Process, attempt, request, wait_for
+from tests.support.servers import HOST, free_port
 from ti_watchdog.timestamps import as_utc, utc_now
 
 THREE_TIMES_AS_FAST = """
@@ -45,3 +46,14 @@ def test_the_demo_loses_rows_strands_a_trigger_and_says_that_it_is_a_simulation(
     assert "$ ti-watchdog recover --dag billing" in done.stderr
     assert "Clear load on the DAG's latest version" in done.stderr
     assert "Your choice" in done.stderr
+
+
+@pytest.mark.parametrize(("is_given_a_state", "status"), [(False, 200), (True, 403)])
+def test_off_loopback_its_pages_are_open_unless_they_could_show_real_incidents(
+    tmp_path, is_given_a_state, status
+):
+    port = free_port()
+    options = ["--listen", f"0.0.0.0:{port}", *["--state-dir", tmp_path] * is_given_a_state]
+
+    with Process([*COMMAND, "demo", *options], tmp_path / "log", env=environment()):
+        assert wait_for(lambda: request(f"http://{HOST}:{port}/")[0], "an answer") == status

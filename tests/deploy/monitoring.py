@@ -20,7 +20,7 @@ ROUTING_KEY = "0123456789abcdef0123456789abcdef"
 
 
 class Monitoring:
-    def __init__(self, directory, webhook, pagerduty):
+    def __init__(self, directory, webhook, pagerduty=None):
         self.directory = directory
         self.prometheus = f"{HOST}:{free_port()}"
         self.alertmanager = f"{HOST}:{free_port()}"
@@ -85,36 +85,46 @@ class Monitoring:
         route["routes"].insert(0, losses)
         return configuration
 
+    @contextlib.contextmanager
+    def running(self, prometheus, alertmanager, *prometheus_options):
+        """Takes the configuration of each."""
 
-@contextlib.contextmanager
-def start_monitoring(directory, targets):
-    """`targets` maps each job to the addresses of its copies."""
+        def start(program, configuration, *options):
+            file = self.directory / f"{program}.yml"
+            file.write_text(yaml.safe_dump(configuration))
+            command = [system_program(program, program), f"--config.file={file}", *options]
+            return Process(command, self.directory / f"{program}.log")
 
-    def start(program, configuration, *options):
-        file = directory / f"{program}.yml"
-        file.write_text(yaml.safe_dump(configuration))
-        command = [system_program(program, program), f"--config.file={file}", *options]
-        return Process(command, directory / f"{program}.log")
-
-    with Receiver() as webhook, Receiver() as pagerduty:
-        monitoring = Monitoring(directory, webhook, pagerduty)
-        monitoring.write_rules()
         with (
             start(
                 "prometheus-alertmanager",
-                monitoring.alertmanager_configuration(),
-                f"--storage.path={directory / 'alerts'}",
-                f"--web.listen-address={monitoring.alertmanager}",
+                alertmanager,
+                f"--storage.path={self.directory / 'alerts'}",
+                f"--web.listen-address={self.alertmanager}",
                 "--cluster.listen-address=",
             ),
             start(
                 "prometheus",
-                monitoring.prometheus_configuration(targets),
-                f"--storage.tsdb.path={directory / 'series'}",
-                f"--web.listen-address={monitoring.prometheus}",
-                "--web.enable-lifecycle",
-                # For some seconds after a reload it sends no alert, and must make up for that.
-                "--rules.alert.resend-delay=2s",
+                prometheus,
+                f"--storage.tsdb.path={self.directory / 'series'}",
+                f"--web.listen-address={self.prometheus}",
+                *prometheus_options,
             ),
+        ):
+            yield self
+
+
+@contextlib.contextmanager
+def start_monitoring(directory, targets):
+    """`targets` maps each job to the addresses of its copies."""
+    with Receiver() as webhook, Receiver() as pagerduty:
+        monitoring = Monitoring(directory, webhook, pagerduty)
+        monitoring.write_rules()
+        with monitoring.running(
+            monitoring.prometheus_configuration(targets),
+            monitoring.alertmanager_configuration(),
+            "--web.enable-lifecycle",
+            # For some seconds after a reload it sends no alert, and must make up for that.
+            "--rules.alert.resend-delay=2s",
         ):
             yield monitoring

@@ -23,6 +23,7 @@ CONDA_PACKAGES = {
     "mysql-9": "mysql-server 9.6.*",
     "mysql-client": "mysql-client 8.4.*",
     **{name: f"{name.replace('-', ' ')}.*" for name in (USUAL_POSTGRESQL, OLDEST_POSTGRESQL)},
+    "compose": "docker-compose 5.*",
     "etcd": "etcd",
     "helm": "kubernetes-helm 3.19.*",
     "kubernetes": "kubernetes-server 1.34.*",

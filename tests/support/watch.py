@@ -15,7 +15,7 @@ from ti_watchdog.store import search
 from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.vanished.audit import LossAudit
 from ti_watchdog.vanished.metrics import from_store
-from ti_watchdog.web.app import create_app
+from ti_watchdog.web.app import Gate, create_app
 
 
 class Watch:
@@ -92,7 +92,8 @@ class Watch:
         return result.stdout
 
     def page(self, path="/"):
-        app = create_app(self.settings, "127.0.0.1", self._board, self._state, CollectorRegistry())
+        gate = Gate(self.settings.http, "127.0.0.1")
+        app = create_app(self.settings, gate, self._board, self._state, CollectorRegistry())
         response = app.test_client().get(path)
         assert response.status_code == 200
         return response.text

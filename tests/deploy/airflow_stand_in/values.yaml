@@ -1,4 +1,8 @@
 airflowHome: /opt/airflow
+defaultAirflowRepository: apache/airflow
+defaultAirflowTag: latest
+uid: 50000
+env: []
 useStandardNaming: false
 data: {}
 enableBuiltInSecretEnvVars: {AIRFLOW__DATABASE__SQL_ALCHEMY_CONN: true}

@@ -75,7 +75,9 @@ def _run(
         "database.url": f"sqlite:///{directory / 'airflow.db'}",
         "state.dir": state_dir or directory / "state",
     }
-    daemon = _daemon(flags, listen, stdout if as_json else lambda line: _retell(line, stdout))
+    write_line = stdout if as_json else lambda line: _retell(line, stdout)
+    # A container must listen off loopback. A directory that is given may hold real incidents.
+    daemon = _daemon(flags, listen, write_line, has_open_pages=not state_dir)
     airflow = PretendAirflow(directory / "airflow.db")
 
     def replay_deadlock() -> None:
@@ -106,14 +108,17 @@ def _run(
     serve(daemon, keep_going, lambda: shutil.rmtree(directory, ignore_errors=True))
 
 
-def _daemon(flags: dict[str, object], listen: str | None, write_line: WriteLine) -> Daemon:
+def _daemon(
+    flags: dict[str, object], listen: str | None, write_line: WriteLine, has_open_pages: bool
+) -> Daemon:
     """The environment is ignored, so that a demo never reaches a real database or pager."""
     try:
-        return Daemon(load_settings(None, flags | {"http.listen": listen}, {}), write_line)
+        settings = load_settings(None, flags | {"http.listen": listen}, {})
+        return Daemon(settings, write_line, has_open_pages=has_open_pages)
     except ConfigError:
         if listen:
             raise
-        return _daemon(flags, "127.0.0.1:0", write_line)  # The usual port is taken.
+        return _daemon(flags, "127.0.0.1:0", write_line, has_open_pages)  # The usual port is taken.
 
 
 def _plan(settings: Settings, dag_id: str) -> list[str]:

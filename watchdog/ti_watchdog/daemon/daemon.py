@@ -49,7 +49,9 @@ DRIVERS = ("sqlalchemy", "psycopg")
 
 
 class Daemon:
-    def __init__(self, settings: Settings, write_line: WriteLine) -> None:
+    def __init__(
+        self, settings: Settings, write_line: WriteLine, *, has_open_pages: bool = False
+    ) -> None:
         """Raises `ConfigError` for what no retry could mend. Touches no database yet."""
         _share_one_heap()
         self._settings = settings
@@ -82,7 +84,7 @@ class Daemon:
         registry = build_registry(
             self.board, self.state, settings.metrics.max_label_values, deployment
         )
-        self.web = WebServer(settings, self.board, self.state, registry)
+        self.web = WebServer(settings, self.board, self.state, registry, has_open_pages)
         self._scheduler = BackgroundScheduler(timezone=UTC)
         self._clock_offset = time.time() - time.monotonic()
 

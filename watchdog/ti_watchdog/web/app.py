@@ -57,12 +57,15 @@ NEVER = 2**40
 class Gate:
     """The address that we listen on decides, not the peer's: a proxy in the pod is a local peer."""
 
-    def __init__(self, settings: HttpSettings, bound_host: str) -> None:
+    def __init__(self, settings: HttpSettings, bound_host: str, is_open: bool = False) -> None:
         self._settings = settings
+        self._is_open = is_open
         self._is_private = _is_loopback(bound_host)
 
     def admit(self, request: Request) -> None:
         """Raises the HTTP error that the request gets instead."""
+        if self._is_open:
+            return
         if token := self._token():
             offered = request.authorization
             secret = offered and (offered.password if offered.type == "basic" else offered.token)
@@ -106,7 +109,7 @@ def _is_loopback(host: str) -> bool:
 
 def create_app(
     settings: Settings,
-    bound_host: str,
+    gate: Gate,
     board: StatusBoard,
     state: StateDirectory,
     registry: CollectorRegistry,
@@ -120,7 +123,6 @@ def create_app(
     app.register_blueprint(manual(render))
     if settings.http.external_url:
         board.publish({EXTERNAL_URL: {(settings.http.external_url,): 1}})
-    gate = Gate(settings.http, bound_host)
     page_threads = threading.Semaphore(THREADS_FOR_PAGES)
     # Pages made side by side come no sooner, and take memory and time from the checks.
     one_at_a_time = threading.Lock()
@@ -177,6 +179,7 @@ class WebServer:
         board: StatusBoard,
         state: StateDirectory,
         registry: CollectorRegistry,
+        is_open: bool,
     ) -> None:
         listen = settings.http.listen
         family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
@@ -185,8 +188,9 @@ class WebServer:
         except (OSError, UnicodeError) as error:
             raise ConfigError(f"cannot listen on {listen} (http.listen): {error}") from None
         self.address = Address(*listener.getsockname()[:2])
+        gate = Gate(settings.http, self.address.host, is_open)
         self._server = create_server(
-            create_app(settings, self.address.host, board, state, registry),
+            create_app(settings, gate, board, state, registry),
             sockets=[listener],
             threads=THREADS,
             ident="ti-watchdog",
