@@ -18,6 +18,7 @@ services:
     image: prom/prometheus:v2.42.0
     command:
       - --config.file=/etc/prometheus/prometheus.yml
+      - --storage.tsdb.path=/prometheus
       - --web.external-url=http://localhost:9090
     volumes:
       - ./prometheus.yml:/etc/prometheus/prometheus.yml:ro,z

@@ -62,7 +62,8 @@ resources:
     cpu: 50m
     memory: 128Mi
   limits:
-    memory: 512Mi
+    # For the largest run that is judged, with `recover` beside the daemon: see docs/deploy.md.
+    memory: 1536Mi
 
 livenessProbe:
   httpGet: {path: /healthz, port: http}

@@ -50,10 +50,11 @@ triggerer:
       ports:
         - name: ti-watchdog
           containerPort: 9742
-      # Equal, so that a pod of the Guaranteed class stays in it.
+      # Equal, so that a pod of the Guaranteed class stays in it. The memory is for the largest run
+      # that is judged, with `recover` beside the daemon: docs/deploy.md says when less will do.
       resources:
-        requests: {cpu: 250m, memory: 512Mi}
-        limits: {cpu: 250m, memory: 512Mi}
+        requests: {cpu: 250m, memory: 1536Mi}
+        limits: {cpu: 250m, memory: 1536Mi}
       securityContext:
         runAsNonRoot: true
         allowPrivilegeEscalation: false

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from click.testing import CliRunner
 
-from tests.support.daemon import in_process
+from tests.support.daemon import environment, in_process
 from tests.support.programs import CHECKOUT
 from ti_watchdog.cli import main
 from ti_watchdog.config.example import render_example
@@ -139,3 +139,18 @@ def test_an_address_for_links_is_kept_ready_for_a_path_and_holds_no_secret(key):
         with pytest.raises(ConfigError, match=f"{key}.*expected an http") as refusal:
             loaded(text)
         assert "SECRET" not in str(refusal.value)
+
+
+def test_a_variable_names_the_file_unless_the_flag_does(tmp_path):
+    good, bad = tmp_path / "good.yaml", tmp_path / "bad.yaml"
+    good.write_text(f"database: {{url: '{URL}'}}")
+    bad.write_text("poll: {interval: often}")
+
+    def checked(named, *flags):
+        env = environment(TI_WATCHDOG_CONFIG=str(named))
+        return CliRunner().invoke(main, ["run", "--check-config", *flags], env=env).output
+
+    assert checked(good) == checked(bad, "--config", good) == "The settings are valid.\n"
+    assert f"poll.interval (from {bad})" in checked(bad)
+    assert "cannot read" in checked(tmp_path / "absent.yaml")
+    assert "no database URL" in checked("")

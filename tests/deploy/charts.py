@@ -86,11 +86,7 @@ def triggerer_pod(chart=AIRFLOW_STAND_IN, values=None):
     objects = render(values, "airflow", chart, [DEPLOY / "sidecar" / "values.yaml"])
     pod = pod_of(objects, "triggerer")
     pod["metadata"]["name"] = "triggerer"
-    spec = pod["spec"]
-    del spec["containers"][:-1]
-    spec.pop("initContainers", None)
-    mounted = {mount["name"] for mount in spec["containers"][0]["volumeMounts"]}
-    spec["volumes"] = [volume for volume in spec["volumes"] if volume["name"] in mounted]
+    del pod["spec"]["containers"][:-1]
     return {"apiVersion": "v1", "kind": "Pod", **pod}
 
 

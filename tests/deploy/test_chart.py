@@ -216,8 +216,9 @@ def test_the_sidecar_has_nothing_that_could_make_the_pod_unready():
     assert not [mount for mount in container["volumeMounts"] if "subPath" in mount]
     state, url, guard, _logs = spec["volumes"]
     assert state["emptyDir"] == {}
-    secret = url["projected"]["sources"][1]["secret"]
-    assert (secret["optional"], guard["configMap"]["optional"]) == (True, True)
+    _sign, *secrets = url["projected"]["sources"]
+    assert [each["secret"]["optional"] for each in secrets] == [True, True]
+    assert guard["configMap"]["optional"]
 
 
 def test_the_pod_monitor_and_the_policy_find_the_sidecar():

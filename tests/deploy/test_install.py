@@ -1,18 +1,19 @@
 """The package installs as users install it, beside PyPI's `watchdog`, and its demo runs there."""
 
 import os
+import re
 import sys
 
 import pytest
 
-from tests.support.processes import run
+from tests.support.processes import Process, request, run, wait_for
 from tests.support.programs import CACHE, CHECKOUT, UV, system_program
 from tests.support.servers import free_port
 
 pytestmark = pytest.mark.slow
 
 IMPORT_BOTH = "import ti_watchdog, watchdog.observers; print(ti_watchdog.__file__)"
-READ_RUNBOOKS = "from ti_watchdog.web.manual import *; print((FOLDER / 'runbooks.md').read_text())"
+LOSS = r"v-[0-9a-f]{20}"
 
 
 def wheel(directory):
@@ -52,10 +53,17 @@ def test_it_installs_beside_the_watchdog_library_and_the_demo_runs(tmp_path, sou
     outside = {"cwd": tmp_path, "env": {"PATH": os.defpath, "HOME": str(tmp_path)}}
 
     imported = run(programs / "python", "-c", IMPORT_BOTH, **outside)
-    options = ["--duration", "12s", "--listen", f"127.0.0.1:{free_port()}"]
-    shown = run(programs / "ti-watchdog", "demo", *options, **outside)
+    address = f"127.0.0.1:{free_port()}"
+    command = [programs / "ti-watchdog", "demo", "--listen", address]
+    with Process(command, tmp_path / "demo.log", **outside) as demo:
+        # The last of the package's files that it reads.
+        wait_for(lambda: "deadlock open" in demo.output(), "the recorded deadlock")
+        overview = request(f"http://{address}/")[1]
+        incident = request(f"http://{address}/incidents/{re.search(LOSS, overview)[0]}")
+        runbooks = request(f"http://{address}/docs/runbooks.md")[1]
 
     assert imported.startswith(str(programs.parent))
-    assert "## AirflowLossStorm" in run(programs / "python", "-c", READ_RUNBOOKS, **outside)
-    assert "simulat" in shown.lower()
-    assert "vanished" in shown
+    assert demo.popen.returncode == 0
+    assert "simulat" in demo.output()
+    assert (incident[0], "vanished" in incident[1]) == (200, True)
+    assert 'id="airflowlossstorm"' in runbooks

@@ -9,7 +9,7 @@ from tests.support import airflow_release
 from tests.support.processes import attempt, run
 from tests.support.programs import CHECKOUT, conda_prefix
 
-BASE = "docker.io/library/python:3.11-slim-bookworm"
+BASE = "python:3.11-slim-bookworm"
 STAND_IN = "LABEL stand-in=true"
 NOT_IN_A_CLONE = shutil.ignore_patterns(".git", ".venv", ".cache", ".*_cache")
 PROXIES = ("https_proxy", "HTTPS_PROXY", "no_proxy", "NO_PROXY")
@@ -20,7 +20,7 @@ FROM {base}
 COPY python {python}
 COPY venv {venv}
 COPY --chmod=755 clean-logs /clean-logs
-RUN useradd --uid 50000 --gid 0 --create-home airflow \\
+RUN /usr/sbin/useradd --uid 50000 --gid 0 --create-home airflow \\
     && install --directory --owner=airflow --mode=775 /opt/airflow /opt/airflow/dags
 COPY {dag} /opt/airflow/dags/
 ENV PATH={venv}/bin:/usr/bin:/bin AIRFLOW_HOME=/opt/airflow
@@ -38,18 +38,18 @@ done
 ONE_PROGRAM = """
 FROM {base}
 COPY {name} /bin/{name}
+COPY share /usr/share/prometheus
 RUN install --directory --owner=nobody /{name}
 WORKDIR /{name}
 USER nobody
 ENTRYPOINT ["/bin/{name}"]
-CMD ["--config.file=/etc/{name}/{name}.yml"]
 """
 
 
 def is_to_be_had(image):
     return any(
-        attempt(*as_account("podman", *command, image, **_proxies())).returncode == 0
-        for command in (("image", "exists"), ("pull",))
+        attempt(*as_account("podman", *command, **_proxies())).returncode == 0
+        for command in (("image", "exists", image), ("pull", f"docker://{image}"))
     )
 
 
@@ -99,6 +99,7 @@ def provide_one_program(image, name, debians):
     if not is_to_be_had(image):
         with open_directory() as context:
             shutil.copy(debians, context / name)
+            shutil.copytree("/usr/share/prometheus", context / "share", symlinks=True)
             (context / "Dockerfile").write_text(ONE_PROGRAM.format(base=BASE, name=name) + STAND_IN)
             _build(context, image)
 

@@ -3,8 +3,8 @@
 set -euo pipefail
 account=ti-watchdog-pods
 packages=(
-    aardvark-dns acl buildah catatonit git iptables mmdebstrap netavark podman prometheus
-    prometheus-alertmanager runc slirp4netns systemd systemd-container uidmap
+    aardvark-dns acl buildah catatonit git iptables mmdebstrap netavark podman procps
+    prometheus prometheus-alertmanager runc slirp4netns systemd systemd-container uidmap
 )
 
 if ((EUID != 0)); then
@@ -19,8 +19,7 @@ if ! dpkg-query --show --showformat='${db:Status-Status}\n' "${packages[@]}" 2>&
 fi
 
 # Not a system account, which would get no subordinate ids.
-id "$account" >/dev/null 2>&1 ||
-    useradd --create-home --home-dir "/var/lib/$account" --shell /usr/sbin/nologin "$account"
+id "$account" >/dev/null 2>&1 || useradd --create-home --shell /usr/sbin/nologin "$account"
 install --directory --owner="$account" --mode=700 "/run/$account"
 # A pod's network needs this device, which udev opens to everyone where it runs.
 runuser --user "$account" -- test -w /dev/net/tun || setfacl --modify "user:$account:rw" /dev/net/tun

@@ -1,22 +1,28 @@
 """The image, and what the chart's and the sidecar's containers make of their Secrets and mounts."""
 
 import json
+import re
+import shlex
 
 import pytest
 
 from tests.deploy import charts
-from tests.pod.node import podman
+from tests.pod.kubelet import LOOPBACK_OF_THE_NODE, NETWORK
+from tests.pod.node import NODE, as_account, podman
 from tests.pod.watchdogs import (
     AIRFLOWS_SECRET,
     BOTH,
     IMAGE,
     Watchdog,
     chart_pod,
+    from_a_pod,
     lone_sidecar,
     pod_of_kind,
     put_url,
 )
-from tests.support.processes import run, wait_for
+from tests.support.processes import request, run, wait_for
+from tests.support.programs import CHECKOUT
+from tests.support.servers import HOST, free_port
 
 TOKEN = "a-token-that-is-long-enough-for-this"
 
@@ -29,6 +35,23 @@ def test_the_image_is_not_root_and_holds_no_build_tools():
     assert int(image["Config"]["User"].partition(":")[0]) > 0
     assert "/opt/ti-watchdog/bin/ti-watchdog" in files
     assert not {"/source", "/opt/ti-watchdog/bin/pip"} & set(files)
+
+
+def test_the_manuals_docker_command_works_as_any_user(airflow_on, cleanup):
+    airflow, port = airflow_on("mysql-8.0"), free_port()
+    airflow.start_run("chain", "damaged_run").cascade("wait")
+    manual = (CHECKOUT / "docs" / "deploy.md").read_text().replace("\\\n", "")
+    typed = re.search("^docker run (.*)", manual, re.MULTILINE)[1].replace("REGISTRY/", "")
+    options = shlex.split(typed.replace(":9742:", f":{port}:"))
+    as_docker = ["--read-only-tmpfs=false", "--passwd=false", "--user=54321:54321"]
+    network = [f"--network={NETWORK}", f"--add-host={NODE}:{LOOPBACK_OF_THE_NODE}"]
+    url = {"TI_WATCHDOG__DATABASE__URL": from_a_pod(airflow.database.reader_url)}
+    cleanup.callback(podman, "volume", "rm", "--force", "ti-watchdog")
+
+    run(*as_account("podman", "run", *as_docker, *network, *options, **url))
+
+    wait_for(lambda: '"caught_up":true' in request(f"http://{HOST}:{port}/readyz")[1], "the audit")
+    assert "damaged_run" in podman("exec", "ti-watchdog", "ti-watchdog", "incidents", "list")
 
 
 def test_the_charts_container_connects_with_tls_and_guards_its_pages(kubelet, mysql_db):

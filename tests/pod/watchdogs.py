@@ -36,7 +36,12 @@ def chart_pod(kubelet, values=None, chart=charts.CHART):
 
 def lone_sidecar(values=None):
     """The triggerer's pod without Airflow, which takes a minute to start."""
-    return charts.triggerer_pod(AIRFLOW_CHART, values)
+    pod = charts.triggerer_pod(AIRFLOW_CHART, values)
+    spec = pod["spec"]
+    spec.pop("initContainers", None)
+    mounted = {mount["name"] for mount in spec["containers"][0]["volumeMounts"]}
+    spec["volumes"] = [volume for volume in spec["volumes"] if volume["name"] in mounted]
+    return pod
 
 
 def pod_of_kind(kubelet, kind, uid=None):

@@ -121,16 +121,23 @@ def test_alerts_keep_their_names_and_labels(released):
 
 
 def test_chart_values_keep_their_defaults(pinned):
-    """But for the one that lost the state with the pod. The changelog has its upgrade step."""
+    """But for those that lost the state or killed the daemon. The changelog has their steps."""
     today = read_yaml(CHART / "values.yaml")
 
     assert differences(read_yaml(pinned / "chart-values.yaml"), today) == [
-        "/persistence/enabled was False, and is True"
+        "/persistence/enabled was False, and is True",
+        "/resources/limits/memory was '512Mi', and is '1536Mi'",
+        "/podSecurityContext/fsGroupChangePolicy is gone",
     ]
 
 
 @pytest.mark.slow
 def test_chart_values_have_the_effect_that_they_had(released):
+    """With the two defaults that they leave alone set back, as anyone may."""
     chart = released["chart"]
+    values = chart["values"] | {
+        "resources": {"limits": {"memory": "512Mi"}},
+        "podSecurityContext": {"fsGroupChangePolicy": "OnRootMismatch"},
+    }
 
-    assert differences(chart["manifests"], interface.manifests(CHART, chart["values"])) == []
+    assert differences(chart["manifests"], interface.manifests(CHART, values)) == []
