@@ -93,6 +93,7 @@ class Pod:
         podman("start", json.loads(podman("pod", "inspect", self.name))["InfraContainerID"])
         for name in (each["name"] for each in self.spec.get("initContainers", ())):
             podman("start", "--attach", self._id(name))
+            podman("rm", self._id(name))  # Or it would run again before each container.
         for name, container in self.containers.items():
             limits = container.get("resources", {}).get("limits", {})
             self.limits[name] = Limits(self._id(name), limits)
@@ -218,6 +219,8 @@ class Pod:
                 if part := mount.pop("subPath", None):
                     mount["name"] += f"-{len(paths)}"
                     path = (path / part).resolve()
+                    if not path.exists():
+                        path.mkdir()
                 paths[mount["name"]] = path
             # Podman would give an arbitrary UID a name, which containerd does not.
             users = f"{container['name']}-users"

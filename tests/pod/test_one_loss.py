@@ -201,7 +201,7 @@ def test_a_loss_pages_once_is_recovered_in_the_container_and_its_alert_ends(
 
     # A new pod, with another address, neither ends the alert nor pages again.
     replaced = watchdog
-    assert set(replaced.pod.delete().values()) == {0}
+    assert replaced.delete() == 0
     watchdog = Watchdog(kubelet, template)
     monitoring.discover(watchdog.pod)
     time.sleep(QUIET_SECONDS)
