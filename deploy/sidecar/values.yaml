@@ -51,7 +51,7 @@ triggerer:
         - name: ti-watchdog
           containerPort: 9742
       # Equal, so that a pod of the Guaranteed class stays in it. The memory is for the largest run
-      # that is judged, with `recover` beside the daemon: docs/deploy.md says when less will do.
+      # that is judged, with `recover` beside the daemon: see docs/deploy.md.
       resources:
         requests: {cpu: 250m, memory: 1536Mi}
         limits: {cpu: 250m, memory: 1536Mi}

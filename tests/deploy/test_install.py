@@ -57,7 +57,7 @@ def test_it_installs_beside_the_watchdog_library_and_the_demo_runs(tmp_path, sou
     command = [programs / "ti-watchdog", "demo", "--listen", address]
     with Process(command, tmp_path / "demo.log", **outside) as demo:
         # The last of the package's files that it reads.
-        wait_for(lambda: "deadlock open" in demo.output(), "the recorded deadlock")
+        wait_for(lambda: "Deadlock on task_instance" in demo.output(), "the recorded deadlock")
         overview = request(f"http://{address}/")[1]
         incident = request(f"http://{address}/incidents/{re.search(LOSS, overview)[0]}")
         runbooks = request(f"http://{address}/docs/runbooks.md")[1]

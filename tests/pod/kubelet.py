@@ -93,7 +93,7 @@ class Pod:
         podman("start", json.loads(podman("pod", "inspect", self.name))["InfraContainerID"])
         for name in (each["name"] for each in self.spec.get("initContainers", ())):
             podman("start", "--attach", self._id(name))
-            podman("rm", self._id(name))  # Or it would run again before each container.
+            podman("rm", "--force", "--time=0", self._id(name))  # Podman would restart it.
         for name, container in self.containers.items():
             limits = container.get("resources", {}).get("limits", {})
             self.limits[name] = Limits(self._id(name), limits)

@@ -2,11 +2,10 @@
 
 import json
 import os
-from pathlib import Path
 
 from tests.deploy import charts
 from tests.pod.node import NODE
-from tests.support.processes import request, wait_for
+from tests.support.processes import attempt, request, wait_for
 from tests.support.servers import HOST
 from ti_watchdog import __version__
 
@@ -71,10 +70,11 @@ class Watchdog:
         wait_for(lambda: text in self.log(), f"{text!r} in the log", pause=0.5)
 
     def wait_until_it_loads(self, library):
-        def maps():
-            return (Path(f"/proc/{pid}/maps").read_text() for pid in self.limits.processes())
+        def is_loaded():
+            maps = (f"/proc/{pid}/maps" for pid in self.limits.processes())
+            return attempt("grep", "--quiet", library, "/dev/null", *maps).returncode == 0
 
-        wait_for(lambda: any(library in each for each in maps()), library, pause=0.05)
+        wait_for(is_loaded, library, pause=0.05)
 
     def probes(self):
         """Whether each one that the container has would pass now."""
