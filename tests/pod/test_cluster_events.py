@@ -174,6 +174,7 @@ def test_todays_image_takes_over_the_volume_of_the_last_release(kubelet, airflow
     else:  # That release's own values gave the sidecar no volume that outlives the pod.
         template = lone_sidecar()
         template["spec"]["containers"][0]["image"] = released
+        (kubelet.claim("logs-triggerer-0") / ".ti-watchdog").mkdir()
     before = Watchdog(kubelet, template)
     history = leave_a_history(before, airflow)
     assert "0.1.0" in before.cli("--version")
