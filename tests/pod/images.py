@@ -7,14 +7,14 @@ import ssl
 from tests.pod.node import as_account, open_directory, podman
 from tests.support import airflow_release
 from tests.support.processes import attempt, run
-from tests.support.programs import CHECKOUT, conda_prefix
+from tests.support.programs import CHECKOUT, conda_prefix, unpack_revision
 
 BASE = "python:3.11-slim-bookworm"
 STAND_IN = "LABEL stand-in=true"
 NOT_IN_A_CLONE = shutil.ignore_patterns(".git", ".venv", ".cache", ".*_cache")
 PROXIES = ("https_proxy", "HTTPS_PROXY", "no_proxy", "NO_PROXY")
 
-# As the official image: Airflow's home, its user, an init process, and the log groomer's script.
+# As the official image: Airflow's home, its user, and the log groomer's script.
 AIRFLOW = """
 FROM {base}
 COPY python {python}
@@ -68,9 +68,7 @@ def build_watchdog(tag, revision=None):
     with open_directory() as directory:
         context = directory / "context"
         if revision:
-            archive = directory / "context.tar"
-            run("git", "-C", CHECKOUT, "archive", "--output", archive, revision)
-            shutil.unpack_archive(archive, context)
+            unpack_revision(revision, context)
         else:
             shutil.copytree(CHECKOUT, context, ignore=NOT_IN_A_CLONE)
         mounts = pip_as_on_this_machine(directory)

@@ -1,7 +1,5 @@
 """What a cluster does to the chart's pod and to the sidecar."""
 
-import shutil
-
 import pytest
 
 from tests.pod import images
@@ -16,8 +14,7 @@ from tests.pod.watchdogs import (
     pod_of_kind,
     put_url,
 )
-from tests.support.processes import run
-from tests.support.programs import CHECKOUT
+from tests.support.programs import unpack_revision
 from tests.support.servers import READER_PASSWORD
 
 RELEASED = "79ca46b"
@@ -166,11 +163,8 @@ def test_sigterm_ends_it_while_it_is_starting(kubelet, airflow, kind):
 def test_todays_image_takes_over_the_volume_of_the_last_release(kubelet, airflow, tmp_path, kind):
     released = images.build_watchdog("ti-watchdog:0.1.0", RELEASED)
     if kind == "chart":
-        run(
-            "git", "-C", CHECKOUT, "archive", "--output", tmp_path / "chart.tar", RELEASED, "deploy"
-        )
-        shutil.unpack_archive(tmp_path / "chart.tar", tmp_path)
-        template = chart_pod(kubelet, {"persistence": {"enabled": True}}, tmp_path / "deploy/helm")
+        chart = unpack_revision(RELEASED, tmp_path / "tree") / "deploy" / "helm"
+        template = chart_pod(kubelet, {"persistence": {"enabled": True}}, chart)
     else:  # That release's own values gave the sidecar no volume that outlives the pod.
         template = lone_sidecar()
         template["spec"]["containers"][0]["image"] = released

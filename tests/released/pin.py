@@ -22,7 +22,7 @@ from tests.support.airflow_db import Airflow
 from tests.support.collisions import Collider, add_overdue_deferred_task
 from tests.support.daemon import Daemon, cli, environment
 from tests.support.processes import run
-from tests.support.programs import CHECKOUT
+from tests.support.programs import unpack_revision
 from tests.support.receiver import Receiver
 from tests.support.servers import start_server
 
@@ -43,10 +43,7 @@ PRAGMAS = ("auto_vacuum", "journal_mode", "user_version")
 class Release:
     def __init__(self, revision, scratch):
         self.scratch = scratch
-        self.tree = scratch / "tree"
-        self.tree.mkdir()
-        run("git", "archive", revision, "--output", scratch / "tree.tar", cwd=CHECKOUT)
-        run("tar", "--extract", "--file", scratch / "tree.tar", cwd=self.tree)
+        self.tree = unpack_revision(revision, scratch / "tree")
         self.variables = {"PYTHONPATH": str(self.tree / "watchdog")}
         imported = self.python("-c", "import ti_watchdog; print(ti_watchdog.__file__)")
         assert Path(imported).is_relative_to(self.tree), f"{imported} is not the release's"

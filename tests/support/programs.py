@@ -5,10 +5,13 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 from uv import find_uv_bin
+
+from tests.support.processes import run
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("TI_WATCHDOG_TEST_CACHE") or CHECKOUT / ".cache").resolve()
@@ -82,6 +85,14 @@ def conda_install(name, prefix):
             f"could not fetch {spec} from conda-forge:\n{done.stderr[-2000:]}"
         )
     return prefix
+
+
+def unpack_revision(revision, tree):
+    """This repository's files at that commit, in the new folder `tree`."""
+    with tempfile.NamedTemporaryFile() as archive:
+        run("git", "archive", revision, "--output", archive.name, cwd=CHECKOUT)
+        shutil.unpack_archive(archive.name, tree, "tar")
+    return tree
 
 
 def system_program(name, debian_package):
