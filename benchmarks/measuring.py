@@ -9,12 +9,13 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support.daemon import COMMAND, Daemon
+from tests.support.daemon import COMMAND, Daemon, environment
 from tests.support.servers import start_server
 from tests.support.watch import Watch
 
 SERVER_OPTIONS = {
     "mysql-8.0": ["--innodb-buffer-pool-size=1G", "--innodb-redo-log-capacity=1G"],
+    "mariadb-10.11": ["--innodb-buffer-pool-size=1G", "--innodb-log-file-size=1G"],
     "postgresql": ["--shared-buffers=1GB", "--max-wal-size=4GB"],
 }
 # The read of the rows in flight, which no other check sends.
@@ -22,6 +23,14 @@ POLLS_BEGUN = """
 SELECT COALESCE(SUM(count_star), 0) FROM performance_schema.events_statements_summary_by_digest
 WHERE digest_text LIKE 'SELECT ( SELECT % FROM `task_instance` `ti` FORCE INDEX ( `ti_state` )%'
 """
+
+
+class Usage(NamedTuple):
+    seconds: float
+    megabytes: float
+
+    def __str__(self):
+        return f"{self.seconds:.1f} s, {self.megabytes:.0f} MB"
 
 
 class Audit(NamedTuple):
@@ -58,23 +67,29 @@ def megabytes(pid, field="VmHWM"):
     return int(match[1]) * 1024 / 1e6 if (match := re.search(rf"{field}:\s+(\d+)", status)) else 0
 
 
-def measure_audit(url):
-    """The real command, start-up included. It must judge every run."""
-    command = [*COMMAND, "audit", "--db-url", url, "--since", "all", "--format", "json"]
-    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as totals:
+def usage_of(*arguments, **variables):
+    """Of the real command, start-up included, with its output and what else it said."""
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started, peak = time.perf_counter(), 0
-        with subprocess.Popen(command, stdout=output, stderr=totals) as audit:
-            while audit.poll() is None:
-                peak = max(peak, megabytes(audit.pid))
+        streams = {"stdout": output, "stderr": errors}
+        with subprocess.Popen([*COMMAND, *arguments], env=environment(**variables), **streams) as run:
+            while run.poll() is None:
+                peak = max(peak, megabytes(run.pid))
                 time.sleep(0.02)
-        seconds = time.perf_counter() - started
+        usage = Usage(time.perf_counter() - started, peak)
         output.seek(0)
-        totals.seek(0)
-        said = totals.read().decode()
-        assert audit.returncode in (0, 1), said
-        assert "not be judged" not in said, said
-        kinds = [incident["kind"] for incident in json.load(output)]
-    return Audit(seconds, peak, kinds.count("vanished_task_instance"))
+        errors.seek(0)
+        said = errors.read()
+        assert run.returncode in (0, 1), said
+        return usage, output.read(), said
+
+
+def measure_audit(url):
+    """It must judge every run."""
+    usage, output, said = usage_of("audit", "--db-url", url, "--since", "all", "--format", "json")
+    assert "not be judged" not in said, said
+    kinds = [incident["kind"] for incident in json.loads(output)]
+    return Audit(*usage, kinds.count("vanished_task_instance"))
 
 
 @contextlib.contextmanager
@@ -87,10 +102,10 @@ def polled_by_hand(url, **settings):
 
 
 @contextlib.contextmanager
-def running_daemon(airflow, interval="5s"):
+def running_daemon(airflow, interval="5s", **variables):
     with tempfile.TemporaryDirectory() as directory:
         settings = {"poll.interval": interval}
-        with Daemon(airflow.database.reader_url, Path(directory), settings) as daemon:
+        with Daemon(airflow.database.reader_url, Path(directory), settings, **variables) as daemon:
             daemon.settle()
             daemon.expect("caught_up", 1, seconds=600)
             yield daemon

@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.model.trial import Trial
+from tests.model.trial import SETTINGS, Trial
 from tests.support.airflow_db import Airflow
 from tests.support.airflow_release import RELEASES
 from tests.support.servers import FLAVORS, Database, start_server
@@ -27,10 +27,11 @@ class Result(NamedTuple):
     failures: list[str]
     losses: Counter[tuple[str, str]]
     false_suspicions: Counter[str]
+    longest_waits: Counter[int]
 
 
 def try_seeds(flavor: str, operations: int, release: str, seeds: range) -> Result:
-    result = Result([], Counter(), Counter())
+    result = Result([], Counter(), Counter(), Counter())
     with start_server(flavor) as server:
         database = server.create_database(release)
         for seed in seeds:
@@ -41,6 +42,7 @@ def try_seeds(flavor: str, operations: int, release: str, seeds: range) -> Resul
             else:
                 result.losses.update(trial.losses())
                 result.false_suspicions.update(trial.false_suspicions())
+                result.longest_waits.update(trial.longest_waits() - result.longest_waits)
     return result
 
 
@@ -50,7 +52,7 @@ def _try_seed(database: Database, seed: int, operations: int) -> Trial:
     with (
         tempfile.TemporaryDirectory() as state,
         contextlib.closing(airflow.tables),
-        contextlib.closing(Watch(database.reader_url, Path(state))) as watch,
+        contextlib.closing(Watch(database.reader_url, Path(state), **SETTINGS)) as watch,
     ):
         trial = Trial(airflow, watch, seed)
         trial.run(operations)
@@ -73,7 +75,7 @@ def main() -> int:
     seeds = range(options.first, options.first + options.seeds)
     shares = [seeds[at : at + SEEDS_PER_SERVER] for at in range(0, len(seeds), SEEDS_PER_SERVER)]
     ranges, releases = zip(*itertools.product(shares, options.releases), strict=True)
-    total = Result([], Counter(), Counter())
+    total = Result([], Counter(), Counter(), Counter())
     with ProcessPoolExecutor(options.workers) as workers:
         work = functools.partial(try_seeds, options.flavor, options.operations)
         for release, share, result in zip(
@@ -86,6 +88,7 @@ def main() -> int:
             total.failures.extend(result.failures)
             total.losses.update(result.losses)
             total.false_suspicions.update(result.false_suspicions)
+            total.longest_waits.update(result.longest_waits - total.longest_waits)
     _print_totals(total, len(seeds) * len(options.releases))
     return int(bool(total.failures))
 
@@ -98,6 +101,8 @@ def _print_totals(total: Result, trials: int) -> None:
     print(*aligned([(*map(str.upper, REPORTS), "LOSSES"), *rows]), sep="\n")
     for kind, count in sorted(total.false_suspicions.items()):
         print(f"{count:,} rows were suspected and not lost: {kind}.")
+    for bound, polls in sorted(total.longest_waits.items()):
+        print(f"Where a loss may wait for {bound} poll(s), the longest wait was {polls}.")
     print(f"{len(total.failures):,} of {trials:,} trials failed.")
 
 

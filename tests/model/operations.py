@@ -166,9 +166,10 @@ class Operations:
         added = [task for task in operators(document) if task.startswith("added")]
         self._edits += 1
         if added and self.random.random() < 0.6:
-            document = without_task(document, self._pick(added))
-        else:
-            document = with_task(document, f"added_{self._edits}")
+            return self._publish(dag_id, without_task(document, self._pick(added)))
+        return self._publish(dag_id, with_task(document, f"added_{self._edits}"))
+
+    def _publish(self, dag_id, document):
         self.airflow.publish(dag_id, document, compressed=self.random.random() < 0.5)
         for run in self._active():
             self._adopt(run)
@@ -209,6 +210,27 @@ class Operations:
         run = self._pick(self.runs)
         key = run and self._pick(run.rows)
         return key and self._lose(run, key, run.delete_row)
+
+    def hide_a_loss(self):
+        """An idle row goes as another comes."""
+        run = self._pick(self._active())
+        key = run and self._pick(k for k, row in run.rows.items() if row.state in (None, *FINAL))
+        return key and self._add_a_task(run) and self._lose(run, key, run.delete_row)
+
+    def lose_a_quick_row(self):
+        """It is made, runs and is lost."""
+        if not (run := self._pick(self._active())):
+            return False
+        key = self._add_a_task(run)
+        run.set(key[0], "running")
+        run.truth.ran(key)
+        return self._lose(run, key, run.cascade)
+
+    def _add_a_task(self, run):
+        self._edits += 1
+        task = f"added_{self._edits}"
+        self._publish(run.dag_id, with_task(self.airflow.versions[run.dag_id].document, task))
+        return task, -1
 
     def _lose(self, run, key, how):
         how(*key)

@@ -1,14 +1,19 @@
 """One seed's operations beside the watchdog, whose incidents must match the truth at each poll."""
 
+import random
 from collections import Counter, defaultdict
+from unittest import mock
 
 from tests.model.operations import Operations
 from tests.model.truth import MAPPED, one_row_form
+from ti_watchdog.vanished import audit
 
 OPEN_INCIDENTS = """
 SELECT dag_id, run_id, body ->> 'task_id', body ->> 'map_index', confidence
 FROM incidents WHERE status = 'open'
 """
+SETTINGS = {"poll": {"interval": "5s"}}
+"""As by default, so that runs take turns. A poll stands for 5 s."""
 WHOLE_TASK = "*"
 WITNESSED = "a witness could show it"
 # What may be suspected though it is no loss. Neither pages.
@@ -17,21 +22,24 @@ NEVER_CREATED = "its producer ran again, and Airflow did not create the index"
 
 
 class Trial:
-    def __init__(self, airflow, watch, seed):
-        self._watch = watch
+    def __init__(self, airflow, watch, seed, hides_losses=True):
+        self._watch, self._hides_losses = watch, hides_losses
         self._operations = Operations(airflow, seed)
         self._random = self._operations.random
+        self._timing = random.Random(seed)  # Its own, which leaves the operations as they are.
         self._doubts = {}
         self.done = Counter()
 
     def run(self, operations):
-        self._poll_and_compare()
+        self._poll_and_compare(self._random.random() < 0.03)
         while self.done.total() < operations:
             if name := self._operations.at_random():
                 self.done[name] += 1
                 if self._random.random() < 0.15:
-                    self._poll_and_compare()
+                    self._poll_and_compare(self._random.random() < 0.03)
+                    self._between_operations()
         self._poll_and_compare()
+        self._wait_for_the_losses()
         self._compare_the_past()
         assert self._watch.counter("database_rewinds_total") == {}
 
@@ -43,16 +51,39 @@ class Trial:
             for loss in truth.losses
         )
 
+    def longest_waits(self):
+        """In polls, by the bound that the losses had."""
+        waits = Counter()
+        for loss in (loss for truth in self._operations.truths for loss in truth.losses):
+            if loss.is_due:
+                waits[loss.bound] = max(waits[loss.bound], loss.polls)
+        return waits
+
     def false_suspicions(self):
         return Counter(self._doubts.values())
 
-    def _poll_and_compare(self):
+    def _between_operations(self):
+        operations = self._operations
+        if self._hides_losses and self._timing.random() < 0.08:
+            self._timing.choice([operations.hide_a_loss, operations.lose_a_quick_row])()
+            self._poll_and_compare()
+        if self._timing.random() < 0.25:
+            self._wait_for_the_losses()
+
+    def _wait_for_the_losses(self):
+        while any(run.truth.pending for run in self._operations.runs):
+            self._poll_and_compare()
+
+    def _poll_and_compare(self, with_audit=False):
         runs = self._operations.runs
         for run in runs:
             run.truth.before_a_poll()
-        if self._random.random() < 0.03 or any(run.truth.is_unwatched_change for run in runs):
+        if with_audit or any(run.truth.is_unwatched_change for run in runs):
             self._watch.restart()
-            self._watch.poll("audit")
+            with mock.patch.object(audit, "SHARE_OF_TIME", 100):  # To its end, however slow.
+                self._watch.poll("audit")
+        elif self._timing.random() < 0.1:
+            self._watch.restart()  # The bounds do not rest on the audit that would follow.
         self._watch.poll()
         reported = defaultdict(dict)
         for dag_id, run_id, task, index, confidence in self._watch.store.file.query(OPEN_INCIDENTS):

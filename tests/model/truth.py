@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ti_watchdog.metadb.dag_runs import IN_FLIGHT
+
 # Each mapped task's literal length, or its producer.
 MAPPED = {
     ("mapped", "wait"): "make",
@@ -20,16 +22,25 @@ LIKE_THE_SLA_CHECK = "its task has left the DAG, so Airflow 2 could have removed
 NO_STRUCTURE = "no poll saw it, it has no event, and the DAG has changed"
 NO_LENGTH = "no poll saw this last index, it has no event, and the length is in doubt"
 
+# How many polls of 5 s a loss may wait.
+AT_ONCE, LOGGED_BETWEEN_POLLS, HIDDEN, IN_AN_ENDED_RUN = 1, 2, 30 // 5, 5 * 60 // 5
+
 
 @dataclass
 class Loss:
     key: tuple
     excuse: str | None = GONE_AGAIN
-    """None if a witness could show it at the next poll."""
+    """None if a witness could show it for as long as it waited."""
     is_pending: bool = True
+    bound: int | None = None
+    polls: int = 0
+    """That it has waited for."""
     is_due: bool = False
     """It must have a confirmed incident."""
     reported_as: str | None = None
+
+    def decide(self, excuse):
+        self.excuse, self.is_pending, self.is_due = excuse, False, excuse is None
 
 
 class RunTruth:
@@ -48,7 +59,11 @@ class RunTruth:
         self.outgrown = set()
         """Indexes that a new length called for, and that Airflow did not create."""
         self._seen = set()
+        self._at_last_poll = None
+        """The state of each row, unless the run had ended."""
+        self._is_new = True
         self._logged = set()
+        self._just_logged = set()
         self._results = 0
         self.has_met_a_clean_up = self._was_at_rest_for_a_clean_up = False
         self._is_seen_since_a_clean_up = True
@@ -65,6 +80,7 @@ class RunTruth:
     def ran(self, key):
         if not "3" < self.run.airflow.release < "3.2":
             self._logged.add(key)
+            self._just_logged.add(key)
 
     def produced(self, size):
         self.size = size
@@ -100,7 +116,6 @@ class RunTruth:
         self.lost[key] = Loss(key)
         self.losses.append(self.lost[key])
         self._is_producer_in_doubt |= key[0] == "make"
-        self.is_unwatched_change |= self.run.state != "running"
 
     def note_new_rows(self):
         """A placeholder and map indexes stand in for each other."""
@@ -113,23 +128,49 @@ class RunTruth:
                 loss.is_pending = loss.is_due = False
         self.cleaned -= rows.keys()
 
+    @property
+    def pending(self):
+        return [loss for loss in self.lost.values() if loss.is_pending]
+
     def before_a_poll(self):
-        """Decides which of the new losses it must confirm."""
-        pending = [loss for loss in self.lost.values() if loss.is_pending]
-        for loss in pending:
+        """Decides which of the losses it must confirm."""
+        has_just_ended = self._at_last_poll is not None and self.run.state != "running"
+        for loss in self.pending:
             task = loss.key[0]
-            loss.excuse = self._excuse(loss.key)
-            loss.is_pending, loss.is_due = False, loss.excuse is None
+            loss.bound = loss.bound or self._bound(loss.key)
+            loss.polls += 1
+            excuse = self._excuse(loss.key)
+            if excuse or has_just_ended or loss.polls >= loss.bound:
+                loss.decide(excuse)
             if (self.run.dag_id, task) in MAPPED and not self._indexes(task):
                 self.vague |= set() if loss.key in self._seen else {task}
-        # A row that comes and goes between two polls leaves the run's fingerprint as it was.
-        is_unchanged = set(map(one_row_form, self._seen)) == set(map(one_row_form, self.run.rows))
-        self.is_unwatched_change |= bool(pending) and is_unchanged
 
     def after_a_poll(self):
-        self._seen = set(self.run.rows) if self.run.state == "running" else set()
-        self._is_seen_since_a_clean_up = True
-        self.is_unwatched_change = False
+        for loss in self.pending:
+            if loss.reported_as == "confirmed":
+                loss.decide(None)
+        run, is_hidden = self.run, any(not loss.reported_as for loss in self.pending)
+        if run.state != "running":
+            self._seen, self._at_last_poll = set(), None
+        else:
+            if not is_hidden:
+                self._seen, self._is_seen_since_a_clean_up = set(run.rows), True
+            self._at_last_poll = {key: row.state for key, row in run.rows.items()}
+        self._just_logged.clear()
+        self.is_unwatched_change = self._is_new = False
+
+    def _bound(self, key):
+        before, rows = self._at_last_poll, self.run.rows
+        if before is None:
+            return AT_ONCE if self._is_new or self.run.state == "running" else IN_AN_ENDED_RUN
+        if before.get(key) in IN_FLIGHT or len(rows) != len(before):
+            return AT_ONCE
+        if key not in before and key in self._just_logged:
+            return LOGGED_BETWEEN_POLLS
+        if set(map(one_row_form, self._seen)) != set(map(one_row_form, rows)):
+            return HIDDEN
+        self.is_unwatched_change = True  # It came and went, and has left no trace.
+        return AT_ONCE
 
     def _excuse(self, key):
         run, airflow = self.run, self.run.airflow

@@ -3,7 +3,8 @@
 import pytest
 
 from tests.model.operations import WEIGHTS
-from tests.model.trial import WITNESSED, Trial
+from tests.model.trial import SETTINGS, WITNESSED, Trial
+from tests.model.truth import AT_ONCE, HIDDEN, IN_AN_ENDED_RUN, LOGGED_BETWEEN_POLLS
 
 FULL_SIZES = {
     ("mysql-8.0", "3.3.1"): 10_000,
@@ -33,11 +34,14 @@ ONCE_FAILED = {
     ],
 )
 def test_every_loss_is_found_and_nothing_else(stage, flavor, release, operations):
-    trial = Trial(*stage(flavor, release), seed=1)
+    trial = Trial(*stage(flavor, release, **SETTINGS), seed=1)
     trial.run(operations)
 
     assert trial.losses()[WITNESSED, "confirmed"] > operations / 100
     assert trial.done.keys() == WEIGHTS.keys()
+    waits = trial.longest_waits()
+    assert min(waits[HIDDEN], waits[IN_AN_ENDED_RUN]) > waits[AT_ONCE] == 1
+    assert waits[LOGGED_BETWEEN_POLLS] == (release != "3.1.7")  # That logs no task events.
 
 
 @pytest.mark.full_size
@@ -50,7 +54,7 @@ def test_every_loss_is_found_and_nothing_else(stage, flavor, release, operations
     ],
 )
 def test_a_seed_that_once_failed(stage, release, seed):
-    trial = Trial(*stage("sqlite", release), seed)
+    trial = Trial(*stage("sqlite", release, **SETTINGS), seed, hides_losses=False)
     trial.run(1_000)
 
     assert trial.losses()[WITNESSED, "confirmed"] > 0

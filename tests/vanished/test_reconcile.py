@@ -43,7 +43,7 @@ def changes(
         first_start=None,
         structure=RunStructure(),
         expectation=Expectation(),
-        recollection=seen and Recollection({WAIT: seen}, frozenset(), NOW, NOW, None),
+        recollection=seen and Recollection({WAIT: seen}, frozenset(), NOW, NOW, NOW, None),
     )
     reported = Reported({WAIT: missing} if missing else {}, set(excused), "")
     return reconcile(case, verdict, reported, expired, EXPIRY, now)

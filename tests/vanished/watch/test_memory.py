@@ -200,7 +200,8 @@ def test_an_ended_run_is_let_go(stage):
     watch.poll()
 
     assert watch.readings["watched_runs"] == {(): 0}
-    assert [key for key, _ in watch.store.saved_under("vanished", "")] == ["bookmarks", "landmark"]
+    kept = [key for key, _ in watch.store.saved_under("vanished", "")]
+    assert kept == ["bookmarks", f"ended/{run.id}", "landmark"]
 
 
 def test_a_restart_repeats_nothing_and_finds_what_went_meanwhile(stage):

@@ -53,7 +53,8 @@ WHERE id > :after_run AND id <= :through_run AND state IN ('success', 'failed')
 UNION
 SELECT (SELECT dr.id FROM dag_run dr
         WHERE dr.dag_id = l.dag_id AND dr.{name} = l.{name} AND dr.state IN ('success', 'failed'))
-FROM log l {by_id} WHERE l.id > :after_log AND l.id <= :through_log
+FROM (SELECT DISTINCT dag_id, {name} FROM log {by_id}
+      WHERE id > :after_log AND id <= :through_log) l
 """
 """When there are: those of the new runs, and of the runs that the entries name, that have ended."""
 

@@ -6,6 +6,7 @@ import math
 import os
 import socket
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -53,7 +54,7 @@ class PostgreSQLSession(Session):
           AND has_column_privilege(c.oid, a.attnum, 'SELECT')
     """
 
-    _hang_guard: threading.Timer | None = None
+    _hang_guard: "_HangGuard"
 
     def connect(self) -> None:
         tls = self.settings.tls
@@ -78,11 +79,14 @@ class PostgreSQLSession(Session):
             connect_args={**arguments, "prepare_threshold": None},
         )
         self.connection = engine.connect()
-        _adapt(self.connection.connection.driver_connection)
+        driver = self.connection.connection.driver_connection
+        patience = self.seconds + self.settings.socket_timeout.total_seconds()
+        self._hang_guard = _HangGuard(driver, patience)
+        _adapt(driver)
         self.server_version = ".".join(map(str, engine.dialect.server_version_info or ()))
 
     def begin(self) -> None:
-        self._guard_against_hang()
+        self._hang_guard.arm()
         self.fetch(BEGIN + PREPARE, self._limits)
 
     def limit_statements(self, seconds: float) -> None:
@@ -90,17 +94,18 @@ class PostgreSQLSession(Session):
 
     def end(self) -> None:
         self.connection.exec_driver_sql("ROLLBACK")
-        self._stand_guard_down()
+        self._hang_guard.disarm()
 
     def fetch_alone(self, sql: str, values: Values) -> Sequence[Any]:
-        self._guard_against_hang()
+        self._hang_guard.arm()
         try:
             return self.fetch(READ_ONLY + PREPARE + sql, {**values, **self._limits})
         finally:
-            self._stand_guard_down()
+            self._hang_guard.disarm()
 
     def close(self) -> None:
-        self._stand_guard_down()
+        if hasattr(self, "_hang_guard"):
+            self._hang_guard.close()
         super().close()
 
     def classify(self, error: BaseException) -> DatabaseError:
@@ -124,22 +129,52 @@ class PostgreSQLSession(Session):
             "_schema": self.settings.schema_name,
         }
 
-    def _guard_against_hang(self) -> None:
-        """libpq has no read time-out, so a timer shuts the socket of a server that went quiet."""
-        driver: Any = self.connection.connection.driver_connection
 
-        def shut_socket() -> None:
-            with contextlib.suppress(Exception), socket.socket(fileno=os.dup(driver.fileno())) as s:
-                s.shutdown(socket.SHUT_RDWR)
+class _HangGuard:
+    """libpq has no read time-out, so a timer shuts the socket of a server that went quiet.
 
-        seconds = self.seconds + self.settings.socket_timeout.total_seconds()
-        self._hang_guard = threading.Timer(seconds, shut_socket)
-        self._hang_guard.daemon = True
-        self._hang_guard.start()
+    To start a timer takes as long as a query, so one serves all the queries until it is due.
+    """
 
-    def _stand_guard_down(self) -> None:
-        if self._hang_guard:
-            self._hang_guard.cancel()
+    def __init__(self, driver: Any, seconds: float) -> None:
+        self._driver, self._seconds = driver, seconds
+        self._lock = threading.Lock()
+        self._deadline: float | None = None
+        self._timer: threading.Timer | None = None
+
+    def arm(self) -> None:
+        with self._lock:
+            self._deadline = time.monotonic() + self._seconds
+            self._timer = self._timer or self._started(self._seconds)
+
+    def disarm(self) -> None:
+        self._deadline = None
+
+    def close(self) -> None:
+        with self._lock:
+            self._deadline = None
+            if self._timer:
+                self._timer.cancel()
+
+    def _started(self, seconds: float) -> threading.Timer:
+        timer = threading.Timer(seconds, self._look)
+        timer.daemon = True
+        timer.start()
+        return timer
+
+    def _look(self) -> None:
+        with self._lock:
+            self._timer = None
+            if (deadline := self._deadline) is None:
+                return
+            if (left := deadline - time.monotonic()) > 0:
+                self._timer = self._started(left)
+                return
+            with (
+                contextlib.suppress(Exception),
+                socket.socket(fileno=os.dup(self._driver.fileno())) as line,
+            ):
+                line.shutdown(socket.SHUT_RDWR)
 
 
 def _adapt(driver: Any) -> None:

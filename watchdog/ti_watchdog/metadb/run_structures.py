@@ -76,18 +76,32 @@ class StructureReader:
             for run in runs
         }
 
-    def dag_today(self, source: Source, run: Run, structure: RunStructure) -> Steps[DagToday]:
-        dag_id = run.ref.dag_id
+    def dag_today(
+        self, source: Source, dag_id: str, structures: Mapping[int, RunStructure]
+    ) -> Steps[dict[int, DagToday]]:
+        """For runs of that DAG, by `dag_run.id`."""
         sql = DAG_SETTINGS.format(columns=", ".join(dag_settings(source.schema)))
         limit, *flags = next(iter(source.rows(sql, dag_id=dag_id)), (None, False, False, False))
+        is_paused, is_stale, is_draining = map(bool, flags)
+        newer: dict[int, Structure | None]
         if source.schema.has_versions:
             latest = latest_version(source, dag_id)
-            is_newer = latest is not None and latest not in structure.version_ids
-            newer = (yield from self._of_version(source, latest)) if is_newer else None
+            older = [
+                run for run, each in structures.items() if latest and latest not in each.version_ids
+            ]
+            newer = dict.fromkeys(
+                older, (yield from self._of_version(source, latest)) if older else None
+            )
         else:
-            is_newer = structure.unjudged == DAG_CHANGED
-            newer = structure.current if is_newer else None
-        return DagToday(limit, bool(flags[0]), bool(flags[1]), is_newer, newer, bool(flags[2]))
+            newer = {
+                run: each.current
+                for run, each in structures.items()
+                if each.unjudged == DAG_CHANGED
+            }
+        return {
+            run: DagToday(limit, is_paused, is_stale, run in newer, newer.get(run), is_draining)
+            for run in structures
+        }
 
     def _of_version(self, source: Source, version: str | None) -> Steps[Structure | None]:
         found = yield from self._versions.read(source, [version] if version else [])

@@ -6,18 +6,24 @@ Only `recover` reads this. Of a serialized DAG it keeps nothing but names of tas
 import json
 import re
 from collections.abc import Iterator, Set
+from datetime import datetime
 from functools import cached_property, lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
+
+from cachetools import LRUCache
 
 from ti_watchdog.metadb.dag_runs import IN_FLIGHT
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.metadb.serialized_dags import UNREADABLE, decode, fetch_stored, operators_of
 from ti_watchdog.metadb.versions import latest_version
+from ti_watchdog.timestamps import as_utc
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.model import HAS_RUN
 from ti_watchdog.vanished.plan.steps import AwaitEnd, Plan, Why, named, named_with, restarts
 
-MOST_LATER_RUNS = 100
+MOST_LATER_RUNS, LATER_RUNS_READ = 100, 1000
+MOST_ANSWERS_KEPT = 32
 MOST_TASKS = 200
 MOST_WAITING = 1000
 MOST_DAGS_KEPT = 256
@@ -30,14 +36,14 @@ PULL = re.compile(
 )
 
 LATER_RUNS = """
-SELECT dr.run_id FROM dag_run dr
+SELECT dr.id, dr.{date}, dr.run_id FROM dag_run dr
 WHERE dr.dag_id = :dag_id AND {is_later} AND EXISTS (
     SELECT 1 FROM task_instance ti {by_key}
     WHERE ti.dag_id = dr.dag_id AND ti.task_id IN :tasks AND ti.run_id = dr.run_id
       AND ti.state IN :states AND {is_live})
 ORDER BY dr.id LIMIT :most
 """
-"""For each plan: up to 100 later runs of its DAG that have run its tasks."""
+"""For each plan, or several of one DAG: up to 1,000 later runs that have run its tasks."""
 
 BY_DATE = "(dr.{date} > :date OR dr.{date} IS NULL AND dr.id > :id)"
 BY_ID = "dr.id > :id"
@@ -69,6 +75,32 @@ class SideEffects(NamedTuple):
     cautions: tuple[str, ...] = ()
 
 
+class _Dated(NamedTuple):
+    id: int
+    date: datetime | None
+    run_id: str
+
+    def is_later_than(self, other: "_Dated") -> bool:
+        """As `BY_DATE` and `BY_ID`."""
+        return self.date > other.date if self.date and other.date else self.id > other.id
+
+
+class _LaterRuns(NamedTuple):
+    than: _Dated
+    runs: list[_Dated]
+
+    def of(self, run: _Dated) -> tuple[str, ...] | None:
+        """The runs after a later one are among these. None if these do not settle it."""
+        first = self.than
+        follows = (
+            bool(run.date) == bool(first.date) and run.id > first.id and run.is_later_than(first)
+        )
+        later = (each.run_id for each in self.runs if each.is_later_than(run))
+        names = tuple(islice(later, MOST_LATER_RUNS))
+        is_enough = len(self.runs) < LATER_RUNS_READ or len(names) == MOST_LATER_RUNS
+        return names if run == first or (follows and is_enough) else None
+
+
 class _DagFacts(NamedTuple):
     has_callbacks: bool = False
     with_callbacks: Set[str] = frozenset()
@@ -81,6 +113,7 @@ class _DagFacts(NamedTuple):
 class SideEffectReader:
     def __init__(self, database: MetadataDatabase) -> None:
         self._database = database
+        self._later: LRUCache[tuple[str, ...], _LaterRuns] = LRUCache(MOST_ANSWERS_KEPT)
         self._facts = lru_cache(MOST_DAGS_KEPT)(self._read_facts)
         self._outlets = lru_cache(MOST_DAGS_KEPT)(self._read_outlets)
         self.trigger_class = lru_cache(MOST_DAGS_KEPT)(self._read_trigger_class)
@@ -142,19 +175,25 @@ class SideEffectReader:
             yield f"Waiting for this DAG, and perhaps for this run: {named(waiting)}."
 
     def _later_runs(self, case: Case, tasks: Set[str]) -> tuple[str, ...]:
-        run = case.run
+        ref, names = case.run.ref, sorted(tasks)[:MOST_TASKS]
+        run, key = _Dated(ref.id, case.run.logical_date, ref.run_id), (ref.dag_id, *names)
+        if names and (key not in self._later or self._later[key].of(run) is None):
+            self._later[key] = self._read_later_runs(ref.dag_id, run, names)
+        return (self._later[key].of(run) or ()) if names else ()
+
+    def _read_later_runs(self, dag_id: str, run: _Dated, tasks: list[str]) -> _LaterRuns:
         with self._database.reading() as source:
             schema = source.schema
             sql = LATER_RUNS.format(
-                is_later=BY_DATE.format(date=schema.logical_date) if run.logical_date else BY_ID,
+                date=schema.logical_date,
+                is_later=BY_DATE.format(date=schema.logical_date) if run.date else BY_ID,
                 by_key=schema.using_key_index,
                 is_live=schema.live(),
             )
-            date = {"date": run.logical_date} if run.logical_date else {}
-            values = {"dag_id": run.ref.dag_id, "id": run.ref.id, "most": MOST_LATER_RUNS, **date}
-            names = sorted(tasks)[:MOST_TASKS]
-            rows = source.rows(sql, **values, tasks=names, states=sorted(HAS_RUN)) if names else ()
-        return tuple(run_id for (run_id,) in rows)
+            date = {"date": run.date} if run.date else {}
+            values = {"dag_id": dag_id, "id": run.id, "most": LATER_RUNS_READ, **date}
+            rows = source.rows(sql, **values, tasks=tasks, states=sorted(HAS_RUN))
+        return _LaterRuns(run, [_Dated(key, as_utc(at), name) for key, at, name in rows])
 
     @cached_property
     def _waiting_for_dags(self) -> list[tuple[str, str, str]]:

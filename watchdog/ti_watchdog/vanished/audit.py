@@ -7,7 +7,7 @@ import time
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
@@ -26,7 +26,7 @@ from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.detect.judge import Verdict, judge
 from ti_watchdog.vanished.evidence import LossIncident, Outcome, Removal, RunGraph
 from ti_watchdog.vanished.metrics import EXPLAINED, LAST_AUDIT, UNJUDGED
-from ti_watchdog.vanished.read.cases import CaseReader
+from ti_watchdog.vanished.read.cases import CaseReader, read_together
 from ti_watchdog.vanished.read.rows import (
     ROWS_PER_PIECE,
     Detail,
@@ -64,6 +64,12 @@ class Step:
     unjudged: list[tuple[RunRef, str]] = field(default_factory=list)
     judged: tuple[Case, Verdict] | None = None
     left_to_the_caller: RunRef | None = None
+
+    def add(self, case: Case | None) -> None:
+        if case:
+            self.judged = case, (verdict := judge(case))
+            if verdict.unjudged:
+                self.unjudged.append((case.run.ref, verdict.unjudged))
 
 
 class Scan:
@@ -105,11 +111,14 @@ class Scan:
                     if batches.split(error):
                         continue
                     screenings, step.unjudged = {}, self._named(batch, error)
+                suspects = []
                 for run, screening in screenings.items():
                     if screening.may_lack_rows:
-                        yield (yield from self._judge(run, counts.get(run.id, 0)))
+                        suspects.append((run, counts.get(run.id, 0)))
                     elif screening.unjudged:
                         step.unjudged.append((run, screening.unjudged))
+                for group in read_together(suspects):
+                    yield from self._judge(group, counts)
                 self._done += len(batch)
                 yield step
 
@@ -152,23 +161,24 @@ class Scan:
             screenings = yield from self._reader.screen(source, found, rows)
         return {run.ref: screenings[run.ref.id] for run in found}
 
-    def _judge(self, run: RunRef, rows: int) -> Steps[Step]:
-        step = Step(len(self._ids))
-        if rows > ROWS_PER_PIECE and not self._judges_large_runs:
-            step.left_to_the_caller = run
-            return step
-        try:
-            with self._reading() as source:
-                case = yield from self._reader.read_case(source, run)
-        except OverLimitError as error:
-            step.unjudged.append((run, why_unread(error)))
-            return step
-        if case:
-            verdict = judge(case)
-            step.judged = case, verdict
-            if verdict.unjudged:
-                step.unjudged.append((run, verdict.unjudged))
-        return step
+    def _judge(self, runs: list[RunRef], counts: dict[int, int]) -> Iterator[Step | None]:
+        cases: dict[int, Case | None] = {}
+        if len(runs) > 1:
+            with suppress(OverLimitError), self._reading() as source:  # Then each is read alone.
+                cases = yield from self._reader.read_cases(source, runs)
+        for run in runs:
+            step = Step(len(self._ids))
+            if run.id in cases:
+                step.add(cases.pop(run.id))
+            elif counts.get(run.id, 0) > ROWS_PER_PIECE and not self._judges_large_runs:
+                step.left_to_the_caller = run
+            else:
+                try:
+                    with self._reading() as source:
+                        step.add((yield from self._reader.read_case(source, run)))
+                except OverLimitError as error:
+                    step.unjudged.append((run, why_unread(error)))
+            yield step
 
     def _named(self, ids: list[int], error: OverLimitError) -> list[tuple[RunRef, str]]:
         with self._reading() as source:

@@ -19,6 +19,16 @@ NO_WORK_LEFT = ("success", "skipped")
 HAS_RUN = frozenset({"success", "failed", *IN_FLIGHT})
 
 # Events of Airflow's log.
+LIFECYCLE = [
+    "running",
+    "deferred",
+    "success",
+    "failed",
+    "skipped",
+    "up_for_retry",
+    "up_for_reschedule",
+    "awaiting_input",
+]
 REQUEUE = "stuck in queued reschedule"
 # Airflow 2 only. Its run list logs `action_muldelete` too, beside `dagrun.delete`.
 UI_ROW_DELETES = ("taskinstance.delete", "action_muldelete")
@@ -88,6 +98,8 @@ class Row(NamedTuple):
 Rows = dict[Key, Row]
 Indexes = dict[tuple[str, int], set[int]]
 """The map indexes that have a row, by task and iteration."""
+Highest = dict[str, int]
+"""The highest map index, by task."""
 Sizes = dict[tuple[str, int], int]
 """The size of each producer's output, by task and iteration."""
 
@@ -143,6 +155,14 @@ def unpack_indexes(packed: str) -> Indexes:
         index, iteration, task_id = record.rsplit(FIELD, 3)[-3:]
         indexes.setdefault((task_id, int(iteration)), set()).add(int(index))
     return indexes
+
+
+def unpack_highest(packed: str) -> Highest:
+    highest: Highest = {}
+    for record in each_record(packed):
+        index, _, task_id = record.rsplit(FIELD, 3)[-3:]
+        highest[intern(task_id)] = max(int(index), highest.get(task_id, UNMAPPED))
+    return highest
 
 
 def row_count(fingerprint: str) -> int:

@@ -20,6 +20,7 @@ from ti_watchdog.vanished.model import (
     Key,
     Row,
     Rows,
+    Sizes,
     Traces,
 )
 
@@ -106,6 +107,7 @@ class Case:
     newest_update: datetime | None
     first_start: datetime | None
     structure: RunStructure
+    sizes: Sizes = field(default_factory=dict)
     expectation: Expectation
     recollection: Recollection | None = None
     difference: Difference = field(default_factory=Difference)
@@ -150,7 +152,8 @@ class Case:
         return self.recollection.rows.get(key) if self.recollection else None
 
     def seen_at(self, key: Key) -> datetime | None:
-        return self.recollection.seen_at if self.recollection and self.remembered(key) else None
+        recollection = self.recollection
+        return recollection.last_seen(key) if recollection and self.remembered(key) else None
 
     def events_of(self, key: Key) -> Sequence[Event]:
         """The log does not tell a loop's iterations apart."""

@@ -12,7 +12,7 @@ from ti_watchdog.vanished.model import ArchivedTry, Key, NewId, Row, Rows, index
 # A retry or a clear gives the row a new id and one of these states, and keeps its try number.
 BETWEEN_TRIES = (NO_STATE, "up_for_retry", "restarting")
 # The end of a packed row: index 0, the iteration and the task
-FIRST_INDEX = re.compile(f"{FIELD}0{FIELD}(\\d+{FIELD}[^{FIELD}{RECORD}]+)(?:{RECORD}|$)")
+FIRST_INDEX = re.compile(f"{FIELD}0{FIELD}(\\d+){FIELD}([^{FIELD}{RECORD}]+)(?:{RECORD}|$)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,8 +21,13 @@ class Recollection:
     """Every row as it was when the keys were last read, with those in flight brought up to date."""
     in_flight: frozenset[Key]
     seen_at: datetime
+    idle_seen_at: datetime
+    """Earlier if rows have been added, which can hide a loss from the polls that only count."""
     keys_read_at: datetime
     newest_update: datetime | None
+
+    def last_seen(self, key: Key) -> datetime:
+        return self.seen_at if key in self.in_flight else self.idle_seen_at
 
     def read_at(self, key: Key) -> datetime:
         """A row that is not in flight is read only with the keys, and may have run since."""
@@ -96,10 +101,9 @@ def is_only_retries(before: str, now: str, new_ids: Sequence[NewId]) -> bool:
     )
 
 
-def may_have_expanded(in_flight_before: str, in_flight_now: str) -> bool:
-    """Index 0 keeps its placeholder's id, so with the others lost no fingerprint changes."""
-    first_indexes = in_flight_now != in_flight_before and FIRST_INDEX.findall(in_flight_now)
-    return bool(first_indexes and set(first_indexes) - set(FIRST_INDEX.findall(in_flight_before)))
+def first_indexes(packed: str) -> set[tuple[str, int]]:
+    """The task and the iteration of each row whose index is 0."""
+    return {(task_id, int(iteration)) for iteration, task_id in FIRST_INDEX.findall(packed)}
 
 
 def overlay(keys: Rows, in_flight: Rows) -> Rows:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Set
 from dataclasses import replace
+from functools import cache
 
 from ti_watchdog.metadb.dag_runs import FINISHED, IN_FLIGHT
 from ti_watchdog.metadb.schema import Release, named_release
@@ -435,6 +436,7 @@ def _results(case: Case, chosen: Selection) -> Iterator[str]:
             yield f"The XComs of {named(hidden)} stay with its earlier try, hidden from tasks."
 
 
+@cache
 def _untried(release: Release) -> str | None:
     tried = next((name for name in TRIED_ON if named_release(name).is_within(release)), None)
     if tried is None:

@@ -9,6 +9,7 @@ from ti_watchdog.metadb.source import Source
 from ti_watchdog.timestamps import as_utc, iso
 from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.detect.memory import has_gone_back
+from ti_watchdog.vanished.model import Key
 from ti_watchdog.vanished.read import log, runs
 
 MOST_NEW_RUNS = 1000
@@ -50,6 +51,10 @@ class Bookmarks:
     last_entry: Dated | None = None
     heartbeat: Dated | None = None
     polled_at: str | None = None
+    turn: int = 0
+    """How many turns the runs have been given."""
+    unlisted: int | None = None
+    """Runs up to this id have yet to be searched for those that ended before the first poll."""
 
 
 class RewindError(DatabaseError):
@@ -59,15 +64,17 @@ class RewindError(DatabaseError):
     """
 
 
-def read_news(source: Source, since: Bookmarks | None) -> tuple[set[int], set[RunName], Bookmarks]:
-    """New runs, runs that the log has named, and the bookmarks after them.
+def read_news(
+    source: Source, since: Bookmarks | None
+) -> tuple[set[int], dict[RunName, list[Key]], Bookmarks]:
+    """New runs, the runs and rows that the log has named, and the bookmarks after them.
 
     These find a run that starts and ends, or is cleared and ends, between two polls.
     With no bookmarks there is no news: what came before is the audit's.
     """
     present = check_database(source, since)
     if since is None:
-        return set(), set(), present
+        return set(), {}, present
     new = runs.ids_after(source, since.run, MOST_NEW_RUNS) if present.run > since.run else []
     through_run = new[-1] if new else present.run
     expiry = iso(source.now - GAP_LIFETIME)
@@ -77,7 +84,7 @@ def read_news(source: Source, since: Bookmarks | None) -> tuple[set[int], set[Ru
     gaps = [(run, noticed) for run, noticed in waiting.items() if run not in late]
     gaps += [(run, iso(source.now)) for run in sorted(skipped)]
     through_log = min(present.log, since.log + MOST_NEW_LOG_ENTRIES)
-    named = log.runs_logged(source, since.log, through_log) if through_log > since.log else set()
+    named = log.runs_logged(source, since.log, through_log) if through_log > since.log else {}
     return (
         {*new, *late},
         named,

@@ -7,62 +7,59 @@ missing before the evidence was read, and still is after, was missing all along.
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
-from datetime import datetime
 
 from ti_watchdog.config.settings import Settings
-from ti_watchdog.errors import UnreadRunError
-from ti_watchdog.metadb.batches import Steps
+from ti_watchdog.errors import OverLimitError, UnreadRunError
+from ti_watchdog.metadb.batches import Batches, Steps
 from ti_watchdog.metadb.dag_runs import (
-    CLEARS,
     FINISHED,
     LONG_AGO,
     UNMAPPED,
     Run,
     RunRef,
-    last_request,
     read_runs,
 )
-from ti_watchdog.metadb.jobs import live_jobs
 from ti_watchdog.metadb.run_structures import StructureReader
 from ti_watchdog.metadb.schema import identify_release
 from ti_watchdog.metadb.source import Source
-from ti_watchdog.vanished.detect.case import Case, passed_over
-from ti_watchdog.vanished.detect.expected import Expectation, Timeline, birth_of, expect
+from ti_watchdog.vanished.detect.case import Case
+from ti_watchdog.vanished.detect.expected import Timeline, birth_of, expect
 from ti_watchdog.vanished.detect.judge import lacks_row
 from ti_watchdog.vanished.detect.memory import Difference, Recollection, compare
 from ti_watchdog.vanished.model import (
-    Event,
     Key,
     Rows,
     first_start,
     indexes_of,
-    tasks_run_again,
     unpack_rows,
 )
-from ti_watchdog.vanished.read import log
-from ti_watchdog.vanished.read.events import Question, search_events
-from ti_watchdog.vanished.read.log import read_traces
+from ti_watchdog.vanished.read.residue import read_residue
 from ti_watchdog.vanished.read.rows import (
     KEEPS_CHANGING,
+    ROWS_PER_PIECE,
     TOO_MANY_ROWS,
     Detail,
     PackedRows,
     Span,
-    archived_tries,
     count_rows,
     first_start_in_history,
     joined,
     pieces_of_run,
     pieces_of_spans,
-    tries_in_history,
+    read_rows,
 )
-from ti_watchdog.vanished.read.screening import Screening, read_sizes, screen, without_a_row
-from ti_watchdog.vanished.read.surroundings import read_consumers, read_surroundings
+from ti_watchdog.vanished.read.screening import Screening, read_sizes, screen
+from ti_watchdog.vanished.read.surroundings import read_assets, read_consumers, read_surroundings
 
 ATTEMPTS = 3
 
-Recollect = Callable[[Rows], Recollection | None]
-"""Gives the rows as polls saw them, from the rows as they are."""
+# In a storm of losses, round trips take most of the time.
+RUNS_READ_TOGETHER, ROWS_READ_TOGETHER = 100, 2500
+
+Recollect = Callable[[int, Rows], Recollection | None]
+"""Gives a run's rows as polls saw them, from its `dag_run.id` and its rows as they are."""
+Settled = Mapping[int, Collection[Key]]
+"""By `dag_run.id`. If such a run lacks only these keys, no residue is read."""
 
 # Of a task with more rows than this, only the range of indexes in question is read again.
 FEW_ROWS = 1000
@@ -73,6 +70,7 @@ class CaseReader:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._heartbeat_limit = settings.triggers.heartbeat_limit
         self.structures = StructureReader()
 
     def screen(
@@ -92,132 +90,147 @@ class CaseReader:
         self,
         source: Source,
         ref: RunRef,
-        recollect: Recollect = lambda rows: None,
-        settled: Collection[Key] | None = None,
+        recollect: Recollect = lambda run, rows: None,
+        settled: Settled | None = None,
     ) -> Steps[Case | None]:
-        """Read all the evidence, or stop at the rows if they lack only the `settled` keys.
-
-        None if the run has been deleted.
-        """
+        """None if the run has been deleted."""
         for _ in range(ATTEMPTS):
-            found = read_runs(source, [ref.id])
-            if not found or found[0].ref != ref:
-                return None
-            case, holds = yield from self._attempt(source, found[0], recollect, settled)
-            if holds and _run_is_unchanged(source, case):
-                return case
-            del case  # Two of a large run would double the memory.
+            if cases := (yield from self.read_cases(source, [ref], recollect, settled)):
+                return cases[ref.id]
             source.read_clock()
         raise UnreadRunError(KEEPS_CHANGING)
 
-    def _attempt(
-        self, source: Source, run: Run, recollect: Recollect, settled: Collection[Key] | None
-    ) -> Steps[tuple[Case, bool]]:
-        rows, summary = yield from self._read_rows(source, run.ref)
-        structures = yield from self.structures.read(source, [run], {run.ref.id: summary.versions})
-        structure = structures[run.ref.id]
-        sizes = read_sizes(source, {run.ref.id: structure.producers})[run.ref.id]
-        indexes, recollection = indexes_of(rows), recollect(rows)
-        born_at = birth_of(run, rows, first_start_in_history(source, run, rows))
+    def read_cases(
+        self,
+        source: Source,
+        refs: Sequence[RunRef],
+        recollect: Recollect = lambda run, rows: None,
+        settled: Settled | None = None,
+    ) -> Steps[dict[int, Case | None]]:
+        """One attempt, at one run or at small ones of one DAG, with the queries of a single run.
 
-        def expect_by(
-            events: Mapping[Key, Sequence[Event]], requeued_at: Mapping[Key, datetime]
-        ) -> Expectation:
-            timeline = Timeline(structure, rows, events, requeued_at)
-            return expect(run, indexes, structure, sizes, timeline, born_at)
+        By `dag_run.id`, with None for a deleted run, and without those that changed meanwhile.
+        """
+        runs = [run for run in read_runs(source, [ref.id for ref in refs]) if run.ref in refs]
+        found: dict[int, Case | None] = {
+            ref.id: None for ref in {*refs} - {run.ref for run in runs}
+        }
+        if not runs:
+            return found
+        cases = yield from self._by_rows(source, runs, recollect)
+        cases = _with_surroundings(source, cases, settled or {})
+        unsettled = [case for case in cases if not _is_settled(case, settled or {})]
+        held = [case for case in cases if _is_settled(case, settled or {})]
+        if unsettled:
+            yield
+            unsettled = yield from read_residue(source, unsettled, self._heartbeat_limit)
+            held += yield from _those_that_hold(source, unsettled)
+        # A run's state means something only beside the rows that it had in that state.
+        now = {run.ref.id: run for run in read_runs(source, [run.ref.id for run in runs])}
+        for case in held:
+            run = now.get(case.run.ref.id)
+            if run and replace(run, updated_at=case.run.updated_at) == case.run:
+                found[run.ref.id] = case
+        return found
 
-        case = Case(
-            now=source.now,
-            release=identify_release(source.schema, self._settings.airflow.release),
-            run=run,
-            born_at=born_at or LONG_AGO,
-            rows=rows,
-            indexes=indexes,
-            fingerprint=summary.fingerprint,
-            newest_update=summary.newest_update,
-            first_start=first_start(rows),
-            structure=structure,
-            expectation=expect_by({}, {}),
-            recollection=recollection,
-            difference=compare(recollection.rows, rows) if recollection else Difference(),
-            dag=(yield from self.structures.dag_today(source, run, structure)),
-            consumers=read_consumers(source, run.ref, rows),
-        )
-        missing = {*case.expectation.claims, *case.difference.gone, *(settled or ())} - rows.keys()
-        case = replace(case, surroundings=read_surroundings(source, case, missing))
-        is_settled = (
-            settled is not None
-            and not case.difference.needs_evidence
-            and all(key in settled for key in case.expectation.claims)
-        )
-        if is_settled:
-            return case, True
-        yield
-        case = yield from self._with_residue(source, case)
-        is_short = any(key.map_index > 0 for key in case.expectation.claims)
-        has_dates = source.schema.has("task_instance", "scheduled_dttm")
-        requeued_at = log.last_requeued(source, run, case.born_at) if is_short and has_dates else {}
-        if requeued_at or (any(key in rows for key in case.events) and sizes):
-            case = replace(case, expectation=expect_by(case.events, requeued_at))
-        return case, (yield from _accusations_hold(source, case))
+    def _by_rows(
+        self, source: Source, runs: Sequence[Run], recollect: Recollect
+    ) -> Steps[list[Case]]:
+        dag_id = runs[0].ref.dag_id
+        read = yield from self._read_rows(source, runs)
+        versions = {run: summary.versions for run, (_, summary) in read.items()}
+        structures = yield from self.structures.read(source, runs, versions)
+        sizes = read_sizes(source, {run: each.producers for run, each in structures.items()})
+        today = yield from self.structures.dag_today(source, dag_id, structures)
+        assets = read_assets(source, dag_id)
+        release = identify_release(source.schema, self._settings.airflow.release)
+        cases = []
+        for run in runs:
+            (rows, summary), structure = read[run.ref.id], structures[run.ref.id]
+            indexes, recollection = indexes_of(rows), recollect(run.ref.id, rows)
+            born_at = birth_of(run, rows, first_start_in_history(source, run, rows))
+            timeline = Timeline(structure, rows, {}, {})
+            case = Case(
+                now=source.now,
+                release=release,
+                run=run,
+                born_at=born_at or LONG_AGO,
+                rows=rows,
+                indexes=indexes,
+                fingerprint=summary.fingerprint,
+                newest_update=summary.newest_update,
+                first_start=first_start(rows),
+                structure=structure,
+                sizes=sizes[run.ref.id],
+                expectation=expect(run, indexes, structure, sizes[run.ref.id], timeline, born_at),
+                recollection=recollection,
+                difference=compare(recollection.rows, rows) if recollection else Difference(),
+                dag=today[run.ref.id],
+                consumers=read_consumers(source, run.ref, rows, assets),
+            )
+            cases.append(case)
+        return cases
 
-    def _read_rows(self, source: Source, run: RunRef) -> Steps[tuple[Rows, PackedRows]]:
-        """The rows, and their summary without its text."""
-        count = count_rows(source, [run.id]).get(run.id, 0)
-        self.require_room_for(count)
+    def _read_rows(
+        self, source: Source, runs: Sequence[Run]
+    ) -> Steps[dict[int, tuple[Rows, PackedRows]]]:
+        """The rows of each, and their summary without its text."""
+        counts = count_rows(source, [run.ref.id for run in runs])
+        self.require_room_for(max(counts.values(), default=0))
+        if len(runs) > 1:
+            if sum(counts.values()) > ROWS_PER_PIECE:
+                raise OverLimitError("these runs have grown too large to be read together")
+            found = read_rows(source, [run.ref.id for run in runs], Detail.DATES).items()
+            return {run: (unpack_rows(each.text), each._replace(text="")) for run, each in found}
+        ref, summaries = runs[0].ref, []
         rows: Rows = {}
-        summaries = []
-        for piece in pieces_of_run(source, run, count, Detail.DATES):
+        for piece in pieces_of_run(source, ref, counts.get(ref.id, 0), Detail.DATES):
             rows |= unpack_rows(piece.text)
             summaries.append(piece._replace(text=""))
             yield
-        return rows, joined(summaries)
-
-    def _with_residue(self, source: Source, case: Case) -> Steps[Case]:
-        run, difference, structure = case.run, case.difference, case.structure
-        keys = {*case.expectation.claims, *difference.gone, *difference.replaced}
-        questions = {run.ref.id: Question(case.indexes, keys, structure.producers)}
-        may_be_old = not structure.names_every_task
-        search = search_events(source, [run], questions, case.born_at, may_be_old)
-        in_question = {key.task_id for key in keys} | case.expectation.undecided
-        # After a shorter result, only the log knows of the indexes that a longer one made.
-        in_question |= structure.consumers_of(tasks_run_again(case.rows))
-        if not structure.names_every_task:
-            in_question |= without_a_row((yield from search.tasks()), [case.indexes])
-        tasks = sorted(in_question)
-        triggers = {row.trigger_id for key in keys if (row := case.remembered(key))}
-        subdags = [name for name in tasks if (task := case.task(name)) and task.is_subdag]
-        events = yield from search.events(in_question | structure.producers_of(tasks))
-        is_told_by_the_log = not (case.rows or search.unread_until)
-        case = replace(
-            case,
-            events=events,
-            log_unread_until=search.unread_until,
-            passed_over=passed_over(run, structure.current, events) if is_told_by_the_log else {},
-            marked_at=log.last_marked(source, run, tasks),
-            archived=archived_tries(source, run.ref, tasks) if source.schema.has_regions else None,
-            history=tries_in_history(source, run.ref, {k.task_id for k in difference.replaced}),
-            traces=read_traces(
-                source,
-                run,
-                case.born_after,
-                list(filter(None, triggers)),
-                [f"{run.ref.dag_id}.{name}" for name in subdags],
-            ),
-            jobs=live_jobs(source, self._settings.triggers.heartbeat_limit),
-        )
-        if any(case.last_success(key) for key in (*keys, *case.events) if key not in case.rows):
-            return replace(case, cleared_at=last_request(source, run.ref, CLEARS, case.born_at))
-        return case
+        return {ref.id: (rows, joined(summaries))}
 
 
-def _run_is_unchanged(source: Source, case: Case) -> bool:
-    """A run's state means something only beside the rows that it had in that state."""
-    found = read_runs(source, [case.run.ref.id])
-    return [replace(run, updated_at=case.run.updated_at) for run in found] == [case.run]
+def read_together(runs: Iterable[tuple[RunRef, int]]) -> Iterator[list[RunRef]]:
+    """Groups for `read_cases`. Each run comes with its number of rows."""
+    by_dag = defaultdict(list)
+    for run, rows in runs:
+        by_dag[run.dag_id].append((run, max(rows, ROWS_READ_TOGETHER // RUNS_READ_TOGETHER)))
+    for sized in by_dag.values():
+        yield from Batches(sized, ROWS_READ_TOGETHER)
 
 
-def _accusations_hold(source: Source, case: Case) -> Steps[bool]:
+def _with_surroundings(source: Source, cases: Sequence[Case], settled: Settled) -> list[Case]:
+    missing = [
+        {*case.expectation.claims, *case.difference.gone, *settled.get(case.run.ref.id, ())}
+        - case.rows.keys()
+        for case in cases
+    ]
+    found = zip(cases, read_surroundings(source, cases, missing), strict=True)
+    return [replace(case, surroundings=surroundings) for case, surroundings in found]
+
+
+def _is_settled(case: Case, settled: Settled) -> bool:
+    keys = settled.get(case.run.ref.id)
+    return (
+        keys is not None
+        and not case.difference.needs_evidence
+        and all(key in keys for key in case.expectation.claims)
+    )
+
+
+def _those_that_hold(source: Source, cases: Sequence[Case]) -> Steps[list[Case]]:
+    is_small = len(cases) > 1
+    again = read_rows(source, [case.run.ref.id for case in cases], Detail.DATES) if is_small else {}
+    held = []
+    for case in cases:
+        if (yield from _accusations_hold(source, case, again.get(case.run.ref.id))):
+            held.append(case)
+    return held
+
+
+def _accusations_hold(source: Source, case: Case, again: PackedRows | None) -> Steps[bool]:
+    """Unless all its rows have been read `again`, this reads those in question."""
     traced = (key for key in (*case.events, *(case.archived or ())) if lacks_row(key, case.indexes))
     missing = {*case.expectation.claims, *case.difference.gone, *traced}
     replaced = set(case.difference.replaced)
@@ -231,7 +244,7 @@ def _accusations_hold(source: Source, case: Case) -> Steps[bool]:
     new_keys: list[Key] = []
     unconfirmed = replaced | finished
     spans = _spans(case, (*missing, *unconfirmed))
-    for packed in pieces_of_spans(source, case.run.ref, spans, Detail.DATES):
+    for packed in [again] if again else pieces_of_spans(source, case.run.ref, spans, Detail.DATES):
         rows = unpack_rows(packed.text)
         new_keys += rows.keys() - case.rows.keys()
         unconfirmed -= set(_unchanged(case.rows, rows, replaced, finished))

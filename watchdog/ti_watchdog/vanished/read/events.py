@@ -7,23 +7,14 @@ from datetime import datetime, timedelta
 from sys import intern
 from typing import ClassVar, NamedTuple
 
+from ti_watchdog.errors import OverLimitError
 from ti_watchdog.metadb.batches import FIELD, Steps, pack, records, whole
 from ti_watchdog.metadb.dag_runs import UNMAPPED, Run
 from ti_watchdog.metadb.source import Source
 from ti_watchdog.timestamps import as_utc
 from ti_watchdog.vanished.detect.judge import lacks_row
-from ti_watchdog.vanished.model import HIGHEST_INDEX, Event, Events, Indexes, Key
+from ti_watchdog.vanished.model import HIGHEST_INDEX, LIFECYCLE, Event, Events, Indexes, Key
 
-LIFECYCLE = [
-    "running",
-    "deferred",
-    "success",
-    "failed",
-    "skipped",
-    "up_for_retry",
-    "up_for_reschedule",
-    "awaiting_input",
-]
 ENTRIES_SAMPLED = 200
 # A task can outlive its run, and Airflow's clock can be ahead of the server's.
 LATE_EVENTS = timedelta(hours=6)
@@ -37,12 +28,13 @@ SELECT COUNT(*) FROM (
 
 EVENTS_PER_PAGE = 10_000
 MOST_KEYS = 30_000
+TOO_MANY_EVENTS = "these runs have too many events to be read together"
 
 # A request's audit row has no map index, even where its event is called `success`.
 TASK_EVENTS = """
 SELECT COUNT(*), MIN(task_id), {packed} FROM (
-    SELECT id, dttm, event, try_number, map_index, task_id FROM log {index}
-    WHERE dag_id = :dag_id AND task_id IN :tasks AND {run_column} = :run AND map_index <= :top
+    SELECT id, dttm, event, try_number, map_index, task_id, {run_column} AS run FROM log {index}
+    WHERE dag_id = :dag_id AND task_id IN :tasks AND {run_column} IN :runs AND map_index <= :top
       AND dttm BETWEEN :since AND :until AND event IN :events
     ORDER BY task_id DESC, {run_column} DESC, map_index DESC, try_number DESC, id DESC
     LIMIT :most) e
@@ -148,8 +140,8 @@ class EventSearch(ABC):
         """Those that may have events."""
 
     @abstractmethod
-    def events(self, tasks: Collection[str]) -> Steps[Events]:
-        """Those in question of the first run, oldest first."""
+    def events(self, tasks: Collection[str]) -> Steps[dict[int, Events]]:
+        """Those in question, oldest first. Raises if the runs have too many to read together."""
 
     @abstractmethod
     def runs_with_events(self, tasks: Collection[str]) -> Steps[set[int]]:
@@ -196,24 +188,17 @@ class IndexedSearch(EventSearch):
         yield
         return {task_id for (task_id,) in rows if task_id}
 
-    def events(self, tasks: Collection[str]) -> Steps[Events]:
-        question = self.questions[self.runs[0].ref.id]
-        events: Events = {}
+    def events(self, tasks: Collection[str]) -> Steps[dict[int, Events]]:
+        events: dict[int, Events] = {run: {} for run in self.questions}
         pending = [(set(tasks), HIGHEST_INDEX)] if tasks else []
         while pending:
             names, top = pending.pop()
-            page, cut_task = self._page(names, top)
+            pages, cut_task = self._page(names, top)
             if cut_task is not None:
-                if rest := names - {key.task_id for key in page}:
-                    pending.append((rest, HIGHEST_INDEX))
-                top = min(key.map_index for key in page if key.task_id == cut_task)
-                if len(page) > 1:
-                    del page[Key(cut_task, top)]
-                else:
-                    top -= 1  # One row fills the page, and its newest events will do.
-                if (wanted := question.highest_index(cut_task, top)) is not None:
-                    pending.append(({cut_task}, wanted))
-            events |= {key: each for key, each in page.items() if key in question}
+                pending += self._after(pages[self.runs[0].ref.id], names, cut_task)
+            for run, page in pages.items():
+                question = self.questions[run]
+                events[run] |= {key: each for key, each in page.items() if key in question}
             yield
         return events
 
@@ -239,25 +224,42 @@ class IndexedSearch(EventSearch):
         index = self.source.schema.using("idx_log_task_instance")
         return {"run_column": self.run_column, "index": index}
 
-    def _page(self, tasks: set[str], top: int) -> tuple[Events, str | None]:
+    def _page(self, tasks: set[str], top: int) -> tuple[dict[int, Events], str | None]:
         """From the last task and index down. If the page is full, also the task that it cuts."""
-        fields = "id", "dttm", "event", "COALESCE(try_number, -1)", "map_index", "task_id"
+        fields = "id", "dttm", "event", "COALESCE(try_number, -1)", "map_index", "task_id", "run"
         count, last_task, packed = self.source.rows(
             TASK_EVENTS.format(packed=pack(self.source, *fields), **self._parts),
             tasks=sorted(tasks),
-            run=self.name_of(self.runs[0]),
+            runs=list(self.by_name),
             top=top,
             events=LIFECYCLE,
             most=EVENTS_PER_PAGE,
             **self.bounds,
         )[0]
-        page: Events = {}
-        entries = [record.split(FIELD) for record in records(whole(packed, count))]
-        for _, at, name, tries, index, task_id in sorted(entries, key=lambda each: int(each[0])):
-            page.setdefault(Key(task_id, int(index)), []).append(_event_of(at, name, int(tries)))
-        for events in page.values():
-            events.sort(key=lambda event: event.at)
-        return page, last_task if count == EVENTS_PER_PAGE else None
+        if count == EVENTS_PER_PAGE and len(self.runs) > 1:
+            raise OverLimitError(TOO_MANY_EVENTS)
+        pages: dict[int, Events] = {run: {} for run in self.questions}
+        entries = [record.split(FIELD, 6) for record in records(whole(packed, count))]
+        entries.sort(key=lambda each: (as_utc(each[1]), int(each[0])))
+        for _, at, name, tries, index, task_id, run_name in entries:
+            if (run := self.run_named(run_name)) is not None:
+                events = pages[run].setdefault(Key(task_id, int(index)), [])
+                events.append(_event_of(at, name, int(tries)))
+        return pages, last_task if count == EVENTS_PER_PAGE else None
+
+    def _after(self, page: Events, tasks: set[str], cut_task: str) -> list[tuple[set[str], int]]:
+        """What a lone run's full page leaves to read. A row that it may have cut is taken out."""
+        pending = []
+        if rest := tasks - {key.task_id for key in page}:
+            pending.append((rest, HIGHEST_INDEX))
+        top = min(key.map_index for key in page if key.task_id == cut_task)
+        if len(page) > 1:
+            del page[Key(cut_task, top)]
+        else:
+            top -= 1  # One row fills the page, and its newest events will do.
+        if (wanted := self.questions[self.runs[0].ref.id].highest_index(cut_task, top)) is not None:
+            pending.append(({cut_task}, wanted))
+        return pending
 
 
 class _Page(NamedTuple):
@@ -281,12 +283,17 @@ class OldLogSearch(EventSearch):
         found = yield from self._scan()
         return {key.task_id for events in found.values() for key in events}
 
-    def events(self, tasks: Collection[str]) -> Steps[Events]:
+    def events(self, tasks: Collection[str]) -> Steps[dict[int, Events]]:
         found = (yield from self._scan()) if tasks else {}
+        if self.unread_until and len(self.runs) > 1:
+            raise OverLimitError(TOO_MANY_EVENTS)
         return {
-            key: [event for _, event in sorted(each, key=lambda pair: (pair[1].at, pair[0]))]
-            for key, each in found.get(self.runs[0].ref.id, {}).items()
-            if key.task_id in tasks
+            run: {
+                key: [event for _, event in sorted(each, key=lambda pair: (pair[1].at, pair[0]))]
+                for key, each in found.get(run, {}).items()
+                if key.task_id in tasks
+            }
+            for run in self.questions
         }
 
     def runs_with_events(self, tasks: Collection[str]) -> Steps[set[int]]:

@@ -102,6 +102,10 @@ class InFlightReader:
         self.new_ids: dict[RunName, list[NewId]] = {}
         """Rows that the last read found under another id than the read before."""
 
+    @property
+    def is_whole(self) -> bool:
+        return len(self._ids["scheduled"]) < MOST_SCHEDULED
+
     def read(self, source: Source) -> dict[RunName, str]:
         """Packed rows, by DAG and run id."""
         self.new_ids = {}

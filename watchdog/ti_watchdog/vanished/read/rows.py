@@ -1,7 +1,8 @@
 """The task instances of runs, packed as `model.unpack_rows` reads them, a large run in pieces."""
 
+import math
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence, Sized
 from datetime import datetime
 from enum import Enum, auto
 from typing import NamedTuple
@@ -57,7 +58,7 @@ ROW_COUNTS = "SELECT COUNT(*), {packed} FROM dag_run dr {by_id} WHERE dr.id IN :
 
 ARCHIVED_TRIES = """
 SELECT COUNT(*), {packed} FROM task_instance ti {regions}
-WHERE ti.dag_id = :dag_id AND ti.run_id = :run_id AND ti.task_id IN :tasks
+WHERE ti.dag_id = :dag_id AND ti.run_id IN :runs AND ti.task_id IN :tasks
   AND ti.working_set IS NULL
 """
 """For a run that may have lost a row: the earlier tries of the tasks in question."""
@@ -77,6 +78,7 @@ WHERE dag_id = :dag_id AND run_id = :run_id AND task_id IN :tasks
 ROWS_PER_PIECE = 10_000
 # If the server cannot give even this many rows, smaller pieces would only add to its load.
 SMALLEST_PIECE = 250
+MOST_SEEKS = 10_000
 
 TASKS_OF_RUN = """
 SELECT COUNT(*), {packed} FROM (
@@ -97,6 +99,12 @@ WHERE ti.dag_id = :dag_id AND ti.task_id IN :tasks AND ti.run_id = :run_id
 def why_unread(error: OverLimitError) -> str:
     """Such a run is named as not judged, and the others go on."""
     return str(error) if isinstance(error, UnreadRunError) else TOO_LARGE
+
+
+def require_few_seeks(runs: Sized, *lists: Sized) -> None:
+    """A query about several runs looks into an index for each combination of its lists."""
+    if len(runs) > 1 and math.prod(map(len, (runs, *lists))) > MOST_SEEKS:
+        raise OverLimitError("these runs lack too many rows to be read together")
 
 
 def require_all_read(reasons: Collection[str]) -> None:
@@ -194,21 +202,21 @@ def joined(pieces: Sequence[PackedRows]) -> PackedRows:
 
 
 def archived_tries(
-    source: Source, run: RunRef, tasks: Collection[str]
-) -> dict[Key, list[ArchivedTry]]:
-    """From 3.4, where a trigger's cascade leaves a row's earlier tries behind."""
+    source: Source, runs: Sequence[RunRef], tasks: Collection[str]
+) -> dict[str, dict[Key, list[ArchivedTry]]]:
+    """By run id, for runs of one DAG. From 3.4, where a cascade leaves earlier tries behind."""
+    tries: dict[str, dict[Key, list[ArchivedTry]]] = {run.run_id: {} for run in runs}
     if not source.schema.has_regions or not tasks:
-        return {}
+        return tries
     fields = _id_tail(source), *map(text_or_empty, ("ti.archived_reason", "ti.updated_at"))
     sql = ARCHIVED_TRIES.format(
-        packed=pack(source, *fields, *row_fields(source, Detail.KEYS)),
+        packed=pack(source, *fields, *row_fields(source, Detail.KEYS), "ti.run_id"),
         regions=source.schema.region_join,
     )
-    found = read_packed(source, sql, dag_id=run.dag_id, run_id=run.run_id, tasks=list(tasks))
-    tries: dict[Key, list[ArchivedTry]] = {}
+    found = read_packed(source, sql, dag_id=runs[0].dag_id, runs=list(tries), tasks=list(tasks))
     for record in found:
-        id_tail, reason, updated, index, iteration, task_id = record.split(FIELD)
-        tries.setdefault(Key(task_id, int(index), int(iteration)), []).append(
+        id_tail, reason, updated, index, iteration, task_id, run_id = record.split(FIELD, 6)
+        tries[run_id].setdefault(Key(task_id, int(index), int(iteration)), []).append(
             ArchivedTry(id_tail, reason == "superseded", as_utc(updated or None))
         )
     return tries

@@ -4,9 +4,11 @@ No XCom's value, no stored state's value and no asset event's `extra` is read.
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping
-from datetime import timedelta
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import NamedTuple
 
+from ti_watchdog.errors import OverLimitError
 from ti_watchdog.metadb.dag_runs import IN_FLIGHT, NO_STATE, UNMAPPED, RunRef
 from ti_watchdog.metadb.schema import Schema
 from ti_watchdog.metadb.source import Source
@@ -21,6 +23,7 @@ from ti_watchdog.vanished.detect.case import (
     TriggeredRun,
 )
 from ti_watchdog.vanished.model import Consumer, Key, Rows, first_start
+from ti_watchdog.vanished.read.rows import require_few_seeks
 
 MOST_KEYS = 500
 MOST_RIVALS = 200
@@ -32,10 +35,10 @@ SAME_MOMENT = timedelta(seconds=10)
 EXPRESSION = re.compile(r"\{\{\s*(.*?)\s*\}\}")
 
 TRIES = """
-SELECT task_id, map_index, try_number, event, MIN(dttm), MAX(dttm) FROM log {index}
-WHERE dag_id = :dag_id AND task_id IN :tasks AND run_id = :run_id AND map_index IN :indexes
+SELECT run_id, task_id, map_index, event, MIN(dttm), MAX(dttm) FROM log {index}
+WHERE dag_id = :dag_id AND task_id IN :tasks AND run_id IN :runs AND map_index IN :indexes
   AND event IN ('running', 'deferred', 'success', 'skipped', 'failed') AND dttm >= :since
-GROUP BY task_id, map_index, try_number, event
+GROUP BY task_id, run_id, map_index, try_number, event
 """
 """For a run that lacks rows: whether and when up to 500 of them had begun."""
 
@@ -49,7 +52,8 @@ GROUP BY task_id
 """For a damaged run with skipped rows: whether a person skipped them."""
 
 STORED_STATE = """
-SELECT DISTINCT task_id, {index_column} FROM task_state_store WHERE dag_run_id = :id LIMIT :most
+SELECT DISTINCT dag_run_id, task_id, {index_column} FROM task_state_store
+WHERE dag_run_id IN :ids LIMIT :most
 """
 """For a damaged run: which tasks have stored state to resume from. No key or value is read."""
 
@@ -131,53 +135,91 @@ CASE WHEN EXISTS (SELECT 1 FROM task_outlet_{asset}_reference o WHERE o.dag_id =
 HAS_ALIASES = "OR EXISTS (SELECT 1 FROM {asset}_alias_{asset})"
 
 
-def read_surroundings(source: Source, case: Case, missing: Collection[Key]) -> Surroundings:
-    last_tries, never_began = _last_tries(source, case, missing)
-    backfill = _backfill(source, case)
-    return Surroundings(
-        last_tries,
-        never_began,
-        _skipped_by_hand(source, case),
-        _with_stored_state(source, case),
-        _without_xcoms(source, case),
-        dict(_triggered_runs(source, case, last_tries)),
-        backfill,
-        _rivals(source, case, backfill),
-    )
+class _Logged(NamedTuple):
+    """The events of one name in one try of a row."""
+
+    last: datetime
+    first: datetime
+    key: Key
+    event: str
 
 
-def _last_tries(
-    source: Source, case: Case, missing: Collection[Key]
-) -> tuple[dict[Key, LastTry], set[Key]]:
-    keys = sorted(key for key in missing if not key.iteration)[:MOST_KEYS]
-    if not (keys and _has_log_index(source)):
-        return {}, set()
-    # If the first row that ran is not in the log, the log's silence about another means nothing.
+def read_surroundings(
+    source: Source, cases: Sequence[Case], missing: Sequence[Collection[Key]]
+) -> Iterator[Surroundings]:
+    """For runs of one DAG, each with the rows that it lacks."""
+    asked = [sorted(key for key in keys if not key.iteration)[:MOST_KEYS] for keys in missing]
+    stored_state = _with_stored_state(source, cases)
+    for case, keys, logged in zip(cases, asked, _logged(source, cases, asked), strict=True):
+        last_tries, backfill = _last_tries(logged), _backfill(source, case)
+        yield Surroundings(
+            last_tries,
+            _never_began(case, keys, logged),
+            _skipped_by_hand(source, case),
+            None if stored_state is None else stored_state[case.run.ref.id],
+            _without_xcoms(source, case),
+            dict(_triggered_runs(source, case, last_tries)),
+            backfill,
+            _rivals(source, case, backfill),
+        )
+
+
+def _logged(
+    source: Source, cases: Sequence[Case], asked: Sequence[Sequence[Key]]
+) -> Iterator[list[_Logged]]:
+    """For each run, in order of time."""
+    wanted = [
+        {*keys, *_witness(case)} if keys else set() for case, keys in zip(cases, asked, strict=True)
+    ]
+    by_run: dict[str, list[_Logged]] = {case.run.ref.run_id: [] for case in cases}
+    if (every := set[Key]().union(*wanted)) and _has_log_index(source):
+        tasks, indexes = sorted({k.task_id for k in every}), sorted({k.map_index for k in every})
+        require_few_seeks(cases, tasks, indexes)
+        for run_id, task_id, index, event, first, last in source.rows(
+            TRIES.format(index=source.schema.using("idx_log_task_instance")),
+            dag_id=cases[0].run.ref.dag_id,
+            runs=list(by_run),
+            tasks=tasks,
+            indexes=indexes,
+            since=min(case.born_after for case in cases),
+        ):
+            logged = _Logged(as_utc(last), as_utc(first), Key(task_id, index), event)
+            by_run.get(run_id, []).append(logged)
+    for case, keys, found in zip(cases, wanted, by_run.values(), strict=True):
+        if len(cases) > 1 and any(each.first < case.born_after for each in found):
+            raise OverLimitError("a deleted run had the name of one of these")
+        yield sorted(each for each in found if each.key in keys)
+
+
+def _witness(case: Case) -> list[Key]:
+    """If the first row that ran is not in the log, its silence about another means nothing."""
     started = (
         (row.started, key)
         for key, row in case.rows.items()
         if row.state == "success" and row.started < row.ended and not key.iteration
     )
-    witness = [key for _, key in filter(None, [min(started, default=None)])]
-    rows = source.rows(
-        TRIES.format(index=source.schema.using("idx_log_task_instance")),
-        **_name(case),
-        tasks=sorted({key.task_id for key in (*keys, *witness)}),
-        indexes=sorted({key.map_index for key in (*keys, *witness)}),
-        since=case.born_after,
-    )
-    tries: dict[Key, LastTry] = {}
-    in_order = sorted((as_utc(last), as_utc(first), *rest) for *rest, first, last in rows)
-    for _, first, task_id, index, _, event in in_order:
-        if event == "running":
-            tries[Key(task_id, index)] = LastTry(first, None, event)
-    for last, _, task_id, index, _, event in in_order:
-        if (known := tries.get(Key(task_id, index))) and last >= known.started_at:
+    return [key for _, key in filter(None, [min(started, default=None)])]
+
+
+def _last_tries(logged: Sequence[_Logged]) -> dict[Key, LastTry]:
+    tries = {
+        each.key: LastTry(each.first, None, each.event)
+        for each in logged
+        if each.event == "running"
+    }
+    for last, _, key, event in logged:
+        if (known := tries.get(key)) and last >= known.started_at:
             deferred_at = last if event == "deferred" else known.deferred_at
-            tries[Key(task_id, index)] = LastTry(known.started_at, deferred_at, event)
-    logged = {Key(task_id, index) for task_id, index, *_ in rows}
-    silent = set(keys) - logged if logged.intersection(witness) else set()
-    return tries, {k for k in silent if (task := case.task(k.task_id)) and not task.starts_deferred}
+            tries[key] = LastTry(known.started_at, deferred_at, event)
+    return tries
+
+
+def _never_began(case: Case, keys: Collection[Key], logged: Sequence[_Logged]) -> set[Key]:
+    named = {each.key for each in logged}
+    silent = set(keys) - named
+    if not (silent and named.intersection(_witness(case))):
+        return set()
+    return {k for k in silent if (task := case.task(k.task_id)) and not task.starts_deferred}
 
 
 def _skipped_by_hand(source: Source, case: Case) -> set[Key]:
@@ -195,11 +237,17 @@ def _skipped_by_hand(source: Source, case: Case) -> set[Key]:
     }
 
 
-def _with_stored_state(source: Source, case: Case) -> set[Key] | None:
+def _with_stored_state(source: Source, cases: Sequence[Case]) -> dict[int, set[Key]] | None:
+    keys: dict[int, set[Key]] = {case.run.ref.id: set() for case in cases}
     if not source.schema.has("task_state_store"):
-        return None if case.release.first >= (3, 3, 0) else set()
+        return None if cases[0].release.first >= (3, 3, 0) else keys
     sql = STORED_STATE.format(index_column=source.schema.index_column)
-    return {Key(*row) for row in source.rows(sql, id=case.run.ref.id, most=MOST_WITH_STATE)}
+    rows = source.rows(sql, ids=list(keys), most=MOST_WITH_STATE)
+    if len(rows) == MOST_WITH_STATE and len(cases) > 1:
+        raise OverLimitError("these runs have too much stored state to be read together")
+    for run, *key in rows:
+        keys[run].add(Key(*key))
+    return keys
 
 
 def _without_xcoms(source: Source, case: Case) -> set[Key]:
@@ -324,27 +372,34 @@ def mark_of_consumers(schema: Schema) -> str:
     return LAST_CONSUMER.format(asset=asset, through_alias=through_alias)
 
 
-def read_consumers(source: Source, run: RunRef, rows: Rows) -> list[Consumer] | None:
-    """None if the account may not read them."""
+def read_assets(source: Source, dag_id: str) -> list[int] | None:
+    """Those that the DAG may update. None if the account may not read their events."""
     schema, asset = source.schema, _word(source.schema)
     if not all(map(schema.has, asset_tables(schema))):
         return None
+    assets = [*source.rows(OUTLETS.format(asset=asset), dag_id=dag_id, most=MOST_ASSETS)]
+    if _has_aliases(schema):
+        assets += source.rows(BEHIND_ALIASES.format(asset=asset), most=MOST_ASSETS)
+    return sorted({row[0] for row in assets})
+
+
+def read_consumers(
+    source: Source, run: RunRef, rows: Rows, assets: list[int] | None
+) -> list[Consumer] | None:
+    if not assets:
+        return None if assets is None else []
+    schema, asset = source.schema, _word(source.schema)
     since = first_start(rows)
     until = as_utc(max(filter(None, (row.ended for row in rows.values())), default=None))
     if since is None or until is None:
         return []  # A task emits its events as it ends.
-    assets = [*source.rows(OUTLETS.format(asset=asset), dag_id=run.dag_id, most=MOST_ASSETS)]
-    if _has_aliases(schema):
-        assets += source.rows(BEHIND_ALIASES.format(asset=asset), most=MOST_ASSETS)
-    if not assets:
-        return []
     found = source.rows(
         CONSUMERS.format(
             asset=asset,
             index=schema.using(f"idx_{asset}_id_timestamp"),
             join=source.join_in_order,
         ),
-        assets=sorted({row[0] for row in assets}),
+        assets=assets,
         since=since - CLOCK_MARGIN,
         until=until + CLOCK_MARGIN,
         dag_id=run.dag_id,

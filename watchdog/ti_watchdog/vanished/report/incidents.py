@@ -274,7 +274,7 @@ class IncidentWriter:
             )
         )
         return {
-            "at": iso(recollection.seen_at),
+            "at": iso(recollection.last_seen(key)),
             "state": None if is_outdated else row.state,
             "state_read_at": None if is_outdated else iso(read_at),
             "try_number": row.try_number,

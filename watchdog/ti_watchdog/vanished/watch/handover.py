@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
 
@@ -65,8 +65,11 @@ class Handover:
 
     def transactions(
         self, store: StoredState, seen: Seen, meanwhile: Seen
-    ) -> Iterator[Findings | Signal]:
-        """Most runs need only one. Between two, the run stays saved as it is `meanwhile`."""
+    ) -> Generator[Findings | Signal, None, Findings]:
+        """Returns the last, which several runs can share. Most runs need no other.
+
+        Between two, the run stays saved as it is `meanwhile`.
+        """
         # If a crash comes between two, this much makes the next poll finish the work.
         findings = Findings()
         save_run(findings, meanwhile._replace(is_followed=True))
@@ -86,7 +89,7 @@ class Handover:
             findings.absorb(batch)
         findings.absorb(self._only_once())
         self._save_conclusions(findings, seen)
-        yield findings
+        return findings
 
     def _incidents(self, store: StoredState) -> Iterator[Findings]:
         """To store one of these batches twice changes nothing."""

@@ -1,7 +1,7 @@
 """A poll, from top to bottom: choose, glance, read, judge, reconcile, hand over."""
 
 import time
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from datetime import timedelta
 from functools import partial
 
@@ -9,22 +9,24 @@ from ti_watchdog.checks import Findings, StoredState
 from ti_watchdog.config.settings import Settings
 from ti_watchdog.errors import OverLimitError
 from ti_watchdog.incident import Confidence
-from ti_watchdog.metadb.batches import Batches
+from ti_watchdog.metadb.batches import Batches, Steps
 from ti_watchdog.metadb.dag_runs import ACTIVE_RUN, RunRef, read_runs
 from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.metadb.source import Source
 from ti_watchdog.timestamps import as_utc, iso, utc_now
+from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.detect.judge import Verdict
-from ti_watchdog.vanished.detect.memory import compare
+from ti_watchdog.vanished.detect.memory import Recollection, compare
 from ti_watchdog.vanished.evidence import Removal, Resolution
 from ti_watchdog.vanished.metrics import EXPLAINED, LONGEST_WAIT, WATCHED_ROWS, WATCHED_RUNS
-from ti_watchdog.vanished.model import Key, unpack_rows
+from ti_watchdog.vanished.model import Key, Rows, unpack_rows
 from ti_watchdog.vanished.read.bookmarks import Bookmarks, check_database, check_rows
-from ti_watchdog.vanished.read.cases import CaseReader
+from ti_watchdog.vanished.read.cases import CaseReader, read_together
 from ti_watchdog.vanished.read.rows import ROWS_PER_PIECE, Detail, read_rows
 from ti_watchdog.vanished.reconcile import Reported, reconcile
 from ti_watchdog.vanished.report.incidents import loss_id
-from ti_watchdog.vanished.watch.choose import RunChooser, glance, stamps_of
+from ti_watchdog.vanished.watch.choose import Rota, RunChooser
+from ti_watchdog.vanished.watch.glance import glance, stamps_of
 from ti_watchdog.vanished.watch.handover import Handover, close_deleted_run
 from ti_watchdog.vanished.watch.run import (
     Need,
@@ -36,7 +38,7 @@ from ti_watchdog.vanished.watch.run import (
     save_run_with_rows,
     save_unread,
 )
-from ti_watchdog.vanished.watch.turns import Job, Step, Turns
+from ti_watchdog.vanished.watch.turns import ENDS_THE_POLL, Job, Step, Turns
 
 # A poll that overran its interval would make the next one be skipped.
 SHARE_OF_INTERVAL = 0.8
@@ -59,8 +61,9 @@ class Poller:
         interval = settings.poll.interval.total_seconds()
         self._seconds = max(interval * SHARE_OF_INTERVAL, LEAST_SECONDS)
         self._close = partial(close_deleted_run, store)
-        self.watchlist = Watchlist(store)
-        self._chooser = RunChooser(self.watchlist)
+        self._rota = Rota(settings.poll.interval)
+        self.watchlist = Watchlist(store, self._rota.longest_wait)
+        self._chooser = RunChooser(self.watchlist, self._rota, self._settings.audit_window)
         self._turns = Turns(self._settings.max_run_rows)
         self._unread: dict[int, str] | None = None
 
@@ -70,7 +73,7 @@ class Poller:
         return self._turns.failure
 
     def forget_the_database(self) -> Findings:
-        self._chooser = RunChooser(self.watchlist)
+        self._chooser = RunChooser(self.watchlist, self._rota, self._settings.audit_window)
         self._turns = Turns(self._settings.max_run_rows)
         return self.watchlist.without_rows()
 
@@ -78,8 +81,8 @@ class Poller:
         """The audit has found a loss in the `flagged` runs."""
         deadline = time.monotonic() + self._seconds
         with self._database.reading() as source:
-            chosen = self._chooser.choose(source, flagged, self._turns.runs)
-            yield from glance(source, chosen, self._close)
+            chosen = yield from self._chooser.choose(source, flagged, self._turns.runs)
+            yield from glance(source, self.watchlist, chosen, self._close)
             for job in self._turns.in_order(self._jobs(chosen.due), deadline):
                 yield from self._turns.take(job)
             unread = {r.id: r.unread_reason for r in self.watchlist.waiting() if r.unread_reason}
@@ -89,50 +92,90 @@ class Poller:
         yield findings
         self._unread = unread
 
-    def _judge(self, run: WatchedRun) -> Iterator[Step]:
-        """The job for one run that has incidents, or may have lost a row."""
-        ref, settings = run.seen.ref, self._settings
-        reported = load_reported(self._store, ref)
-        settled = {*reported.missing, *reported.excused} if run.need is Need.UPDATE else None
-        with self._database.reading() as source:
-            stamp = stamps_of(source, [run]).get(run.id)
-            recollect = partial(self.watchlist.recollect, run)
-            case = yield from self._reader.read_case(source, ref, recollect, settled)
-            if case is None:
-                return  # Deleted just now. The next poll will see that.
-            if case.difference.needs_evidence:
-                check_database(source, run.bookmarks)
-        check_rows(case)
-        verdict = reported.judge(case)
-        yield None
-        now, expired = utc_now(), self._expired(ref, verdict, reported)
-        changes = reconcile(case, verdict, reported, expired, settings.suspected_expiry, now)
-        classes = self._chooser.in_flight.trigger_classes
-        handover = Handover(case, reported, changes, now, settings.stalled_after, classes)
-        yield from handover.transactions(self._store, run.seen, self.watchlist.unfinished(run))
-        run.stamp = None if case.surroundings.depend_on_other_runs else stamp
-        run.stamp_valid_until, run.turns_passed = now + self._stamp_life(handover), 0
-
     def _jobs(self, due: Sequence[WatchedRun]) -> Iterator[Job]:
-        changed = []
+        changed: list[WatchedRun] = []
+        suspects: list[WatchedRun] = []
         for run in due:
-            if run.need is Need.KEYS:
-                changed.append(run)
+            if run.need in (Need.KEYS, Need.SCREENING):
+                (suspects if run.seen.row_count > ROWS_PER_PIECE else changed).append(run)
             elif run.need is Need.CLOSING:
                 yield Job({run}, 0, self._close(run.seen, run.removal))
             else:
-                yield self._job_to_judge(run)
+                suspects.append(run)
+        yield from self._jobs_to_judge(suspects)
         sized = sorted(((run, run.seen.row_count) for run in changed), key=lambda each: each[1])
         for batch in Batches(sized, ROWS_PER_PIECE):
             rows = sum(run.seen.row_count for run in batch)
-            if rows > ROWS_PER_PIECE:
-                yield self._job_to_judge(batch[0])
-            else:
-                yield Job(set(batch), rows, self._compare_keys(batch))
+            yield Job(set(batch), rows, self._compare_keys(batch))
 
-    def _job_to_judge(self, run: WatchedRun) -> Job:
-        rows = max(run.seen.row_count, (run.saved or run.seen).row_count)
-        return Job({run}, rows, self._judge(run))
+    def _jobs_to_judge(self, runs: Sequence[WatchedRun]) -> Iterator[Job]:
+        """For runs that have incidents, or may have lost a row."""
+        by_ref = {run.seen.ref: run for run in runs}
+        rows = {run: max(run.seen.row_count, (run.saved or run.seen).row_count) for run in runs}
+        for refs in read_together((ref, rows[run]) for ref, run in by_ref.items()):
+            group = [by_ref[ref] for ref in refs]
+            steps = self._judge_together(group) if len(group) > 1 else self._judge(group)
+            yield Job(set(group), sum(map(rows.__getitem__, group)), steps)
+
+    def _judge_together(self, group: list[WatchedRun]) -> Iterator[Step]:
+        """Whatever is wrong with one run must not hide the others, so then each gets a job."""
+        try:
+            yield from self._judge(group)
+        except ENDS_THE_POLL:
+            raise
+        except Exception:
+            pass
+        for run in group:
+            yield from self._jobs_to_judge([run])
+
+    def _judge(self, group: list[WatchedRun]) -> Iterator[Step]:
+        """Takes each run out of the `group` once its verdict is stored."""
+        runs = {run.id: run for run in group}
+        reported = {run.id: load_reported(self._store, run.seen.ref) for run in group}
+        with self._database.reading() as source:
+            stamps = stamps_of(source, group)
+            cases = yield from self._read_cases(source, runs, reported)
+            if any(case and case.difference.needs_evidence for case in cases.values()):
+                check_database(source, group[0].bookmarks)
+        findings, lives = Findings(), {}
+        for key, case in cases.items():
+            if case is None:
+                continue  # Deleted just now. The next poll will see that.
+            check_rows(case)
+            run, verdict = runs[key], reported[key].judge(case)
+            yield None
+            handover = self._handover(case, verdict, reported[key])
+            unfinished = self.watchlist.unfinished(run)
+            findings.absorb((yield from handover.transactions(self._store, run.seen, unfinished)))
+            if case.surroundings.depend_on_other_runs:
+                stamps.pop(key, None)
+            lives[run] = handover.now + self._stamp_life(handover)
+        yield findings
+        for run, valid_until in lives.items():
+            run.stamp, run.stamp_valid_until, run.turns_passed = stamps.get(run.id), valid_until, 0
+        group[:] = (run for run in group if run.id not in cases)
+
+    def _read_cases(
+        self, source: Source, runs: Mapping[int, WatchedRun], reported: Mapping[int, Reported]
+    ) -> Steps[dict[int, Case | None]]:
+        def recollect(key: int, rows: Rows) -> Recollection | None:
+            return self.watchlist.recollect(runs[key], rows)
+
+        refs = [run.seen.ref for run in runs.values()]
+        updated = (key for key, run in runs.items() if run.need is Need.UPDATE)
+        settled = {key: {*reported[key].missing, *reported[key].excused} for key in updated}
+        if len(refs) > 1:
+            return (yield from self._reader.read_cases(source, refs, recollect, settled))
+        return {
+            refs[0].id: (yield from self._reader.read_case(source, refs[0], recollect, settled))
+        }
+
+    def _handover(self, case: Case, verdict: Verdict, reported: Reported) -> Handover:
+        settings, now = self._settings, utc_now()
+        expired = self._expired(case.run.ref, verdict, reported)
+        changes = reconcile(case, verdict, reported, expired, settings.suspected_expiry, now)
+        classes = self._chooser.in_flight.trigger_classes
+        return Handover(case, reported, changes, now, settings.stalled_after, classes)
 
     def _compare_keys(self, changed: Sequence[WatchedRun]) -> Iterator[Step]:
         """The job for many small runs at once. It starts another for each that may lack a row."""
@@ -143,31 +186,34 @@ class Poller:
                     yield from self._screen(source, left, [key for key in ids if key in left])
                 except OverLimitError as error:
                     if not batches.split(error) and ids[0] in left:
-                        yield self._job_to_judge(left.pop(ids[0]))  # That reads it in pieces.
+                        # That reads it in pieces.
+                        yield from self._jobs_to_judge([left.pop(ids[0])])
 
     def _screen(
         self, source: Source, left: dict[int, WatchedRun], ids: list[int]
     ) -> Iterator[Step]:
         """Takes each run out of `left` as it is saved, or gets a job of its own."""
         rows = read_rows(source, ids, Detail.STATES) if ids else {}
-        to_screen, expansions = [], {}
+        suspects, to_screen, expansions = [], [], {}
         for key, packed in rows.items():
-            recollection = self.watchlist.recollect(left[key])
-            current = unpack_rows(packed.text) if recollection else {}
+            run = left[key]
+            current = unpack_rows(packed.text) if run.saved else {}
+            recollection = self.watchlist.recollect(run, current)
             difference = compare(recollection.rows if recollection else {}, current)
             expansions[key] = len(difference.expanded)
             has_same_keys = recollection and recollection.rows.keys() == current.keys()
-            needs_screening = not (has_same_keys and left[key].seen.state in ACTIVE_RUN)
+            is_as_before = has_same_keys and run.seen.state in ACTIVE_RUN
+            needs_screening = run.need is Need.SCREENING or not is_as_before
             has_many_versions = len(packed.versions) > FEW_VERSIONS
             if difference.needs_evidence or (needs_screening and has_many_versions):
-                yield self._job_to_judge(left.pop(key))
+                suspects.append(left.pop(key))
             elif needs_screening:
                 to_screen.append(key)
+        yield from self._jobs_to_judge(suspects)
         if to_screen:
             screenings = yield from self._reader.screen(source, read_runs(source, to_screen), rows)
-            for key, screening in screenings.items():
-                if screening.may_lack_rows:
-                    yield self._job_to_judge(left.pop(key))
+            lacking = [left.pop(key) for key, each in screenings.items() if each.may_lack_rows]
+            yield from self._jobs_to_judge(lacking)
         findings, now = Findings(), iso(source.now)
         for key in rows.keys() & left.keys():
             seen = left.pop(key).seen._replace(fingerprint=rows[key].fingerprint, seen_at=now)
@@ -203,8 +249,9 @@ class Poller:
         findings, watchlist, now = Findings(), self.watchlist, time.monotonic()
         waiting = watchlist.waiting()
         # The bookmarks stand for when every live run was last seen, and these were not.
-        for run in waiting:
-            if run.saved and not run.saved.is_unfinished:
+        for run in watchlist.runs.values():
+            is_left = run.is_waiting or run.has_logged_a_new_row
+            if is_left and run.saved and not run.saved.is_unfinished:
                 save_run(findings, watchlist.unfinished(run))
         save_bookmarks(findings, bookmarks)
         saved = (run.saved for run in watchlist.runs.values() if run.saved)

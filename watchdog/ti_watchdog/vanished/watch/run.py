@@ -4,31 +4,43 @@ The keys, the field names and the order within each list are part of the state f
 """
 
 import time
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import asdict, dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import Enum, auto
 from typing import NamedTuple
 
+from cachetools import LRUCache
+
 from ti_watchdog.checks import Findings, StoredState
 from ti_watchdog.metadb.batches import RECORD, each_record
-from ti_watchdog.metadb.dag_runs import ACTIVE_RUN, IN_FLIGHT, RunRef
+from ti_watchdog.metadb.dag_runs import ACTIVE_RUN, IN_FLIGHT, UNMAPPED, RunRef
 from ti_watchdog.timestamps import as_utc, iso
 from ti_watchdog.vanished.detect.memory import Recollection, overlay
 from ti_watchdog.vanished.evidence import Removal
 from ti_watchdog.vanished.metrics import CHECK_NAME, UNSTORED_PREFIX
-from ti_watchdog.vanished.model import MOST_SCHEDULED, Key, Rows, row_count, unpack_rows
+from ti_watchdog.vanished.model import (
+    MOST_SCHEDULED,
+    Highest,
+    Key,
+    Rows,
+    row_count,
+    unpack_highest,
+    unpack_rows,
+)
 from ti_watchdog.vanished.read.bookmarks import Bookmarks
 from ti_watchdog.vanished.reconcile import Missing, Reported
 from ti_watchdog.vanished.report.incidents import loss_id
 
 # Each is followed by the run's id, but for EXCUSED: that outlives the watch, and takes its group.
-RUN, ROWS, FOLLOWED, EXCUSED = "run/", "rows/", "followed/", "excused/"
+RUN, ROWS, FOLLOWED, ENDED, EXCUSED = "run/", "rows/", "followed/", "ended/", "excused/"
 BOOKMARKS, UNREAD = "bookmarks", "unread"
 
+ENDED_RUN_WATCH = timedelta(days=1)
 LONGEST_PAUSE_IN_POLLS = 60
 # After this many attempts, which take about half an hour, a run that has ended is left to audits.
 ATTEMPTS_ONCE_ENDED = 12
+SHARED_SHAPES = 256
 
 
 class Seen(NamedTuple):
@@ -48,7 +60,7 @@ class Seen(NamedTuple):
 
     @property
     def is_live(self) -> bool:
-        """Read at every poll."""
+        """Counted at every poll."""
         return self.state in ACTIVE_RUN or bool(self.in_flight)
 
     @property
@@ -61,12 +73,21 @@ class Seen(NamedTuple):
         return not self.fingerprint.partition(":")[2]
 
 
+class Ended(NamedTuple):
+    """What is kept of a run that has been let go, to see for a day whether its rows change."""
+
+    fingerprint: str
+    seen_at: str
+
+
 class Need(Enum):
     """What a glance at a run leaves to do."""
 
     NOTHING = auto()
     KEYS = auto()
     """Its fingerprint has changed, and its keys will show whether it may have lost a row."""
+    SCREENING = auto()
+    """It may lack a row that no poll has seen, even if its keys are the same."""
     VERDICT = auto()
     UPDATE = auto()
     """Nothing points to a new loss, but its incidents may be out of date."""
@@ -91,7 +112,11 @@ class WatchedRun:
     # Why to look at it.
     is_named: bool = False
     """It is not live, but the log or a row in flight has named it since the latest glance."""
+    has_logged_a_new_row: bool = False
+    """Since the latest glance, the log has shown a row that is not among its saved ones."""
     is_from_audit: bool = False
+    highest: Highest | None = None
+    """Of its saved rows, once `Watchlist.highest_indexes` has looked."""
 
     # Whatever goes wrong with the work on it, the need stays until it is `settle`d.
     need: Need = Need.NOTHING
@@ -109,6 +134,10 @@ class WatchedRun:
     @property
     def is_waiting(self) -> bool:
         return self.need is not Need.NOTHING
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.is_named or self.has_logged_a_new_row or self.is_waiting
 
     @property
     def is_hopeless(self) -> bool:
@@ -134,10 +163,16 @@ class WatchedRun:
 class Watchlist:
     """The records, by `dag_run.id`. What is saved takes effect in them once it is `stored`."""
 
-    def __init__(self, store: StoredState) -> None:
-        self._store = store
+    def __init__(self, store: StoredState, longest_wait: timedelta) -> None:
+        """`longest_wait` is how long the polls may only count an active run's rows."""
+        self._store, self._longest_wait = store, longest_wait
         self.runs = {seen.ref.id: WatchedRun(seen.ref.id, seen) for seen in load_runs(store)}
+        self.ended = {
+            int(key.removeprefix(ENDED)): Ended(*value)
+            for key, value in store.saved_under(CHECK_NAME, ENDED)
+        }
         self.bookmarks = load_bookmarks(store)
+        self._shapes: LRUCache[int, Highest] = LRUCache(SHARED_SHAPES)
 
     def record_of(self, run_id: int) -> WatchedRun:
         if run_id not in self.runs:
@@ -154,36 +189,66 @@ class Watchlist:
         for key in findings.discard:
             if key.startswith(RUN):
                 self.record_of(int(key.removeprefix(RUN))).saved = None
+            elif key.startswith(ROWS):
+                self.record_of(int(key.removeprefix(ROWS))).highest = None
+            elif key.startswith(ENDED):
+                self.ended.pop(int(key.removeprefix(ENDED)), None)
             elif key == BOOKMARKS:
                 self.bookmarks = None
         for key, value in findings.save.items():
             if key.startswith(RUN):
                 self.record_of(value.ref.id).saved = value
+            elif key.startswith(ROWS):
+                self.record_of(int(key.removeprefix(ROWS))).highest = None
+            elif key.startswith(ENDED):
+                self.ended[int(key.removeprefix(ENDED))] = value
             elif key == BOOKMARKS:
                 self.bookmarks = Bookmarks(**value)
+
+    def last_row_count(self, run: WatchedRun) -> int:
+        known = run.saved or self.ended.get(run.id)
+        return row_count(known.fingerprint) if known else 0
+
+    def highest_indexes(self, run: WatchedRun) -> Highest:
+        """Runs of one DAG mostly have the same, and then share them."""
+        if run.highest is None:
+            saved_rows = self._store.saved(CHECK_NAME, f"{ROWS}{run.id}")
+            highest = unpack_highest(saved_rows["rows"] if saved_rows else "")
+            alike = self._shapes.setdefault(hash(frozenset(highest.items())), highest)
+            run.highest = alike if alike == highest else highest
+        return run.highest
+
+    def note_events(self, run: WatchedRun, keys: Iterable[Key]) -> None:
+        """A row that is made and lost between two polls changes neither count nor checksum."""
+        run.has_logged_a_new_row |= any(
+            key.map_index > self.highest_indexes(run).get(key.task_id, UNMAPPED - 1) for key in keys
+        )
 
     def unfinished(self, run: WatchedRun) -> Seen:
         """The run as it was last saved, marked to be read again and as not seen since."""
         before = run.saved or run.seen
         return before._replace(fingerprint=f"{before.row_count}:", seen_at=self._seen_at(before))
 
-    def recollect(self, run: WatchedRun, like: Rows | None = None) -> Recollection | None:
+    def recollect(self, run: WatchedRun, now: Rows) -> Recollection | None:
         """The run's rows as earlier polls saw them, and those that this poll found in flight.
 
         Those were read a moment ago, so one of them can be gone already.
-        It shares what it can with the rows that it is `like`.
+        It shares what it can with the rows that the run has `now`.
         """
         saved_rows = run.saved and self._store.saved(CHECK_NAME, f"{ROWS}{run.id}")
         if not (run.saved and saved_rows):
             return None
         in_flight = unpack_rows(run.saved.in_flight)
-        rows = overlay(unpack_rows(saved_rows["rows"], like), in_flight)
+        rows = overlay(unpack_rows(saved_rows["rows"], now), in_flight)
+        seen_at = as_utc(self._seen_at(run.saved))
+        only_counted_for = timedelta(0) if now.keys() <= rows.keys() else self._longest_wait
         newcomers = {k: row for k, row in unpack_rows(run.seen.in_flight).items() if k not in rows}
         rows |= newcomers
         return Recollection(
             rows,
             frozenset((*in_flight, *newcomers)),
-            as_utc(self._seen_at(run.saved)),
+            seen_at,
+            max(seen_at - only_counted_for, as_utc(run.saved.seen_at)),
             as_utc(saved_rows["read_at"]),
             as_utc(saved_rows["newest_update"]),
         )
@@ -213,6 +278,15 @@ def save_run(findings: Findings, seen: Seen) -> None:
         findings.save[f"{RUN}{seen.ref.id}"] = seen
     else:
         discard_run(findings, seen.ref)
+        save_ended(findings, seen.ref.id, Ended(seen.fingerprint, seen.seen_at))
+
+
+def save_ended(findings: Findings, run_id: int, ended: Ended) -> None:
+    findings.save[f"{ENDED}{run_id}"] = ended
+
+
+def discard_ended(findings: Findings, run_id: int) -> None:
+    findings.forget(f"{ENDED}{run_id}")
 
 
 def discard_run(findings: Findings, run: RunRef) -> None:
