@@ -72,7 +72,9 @@ def usage_of(*arguments, **variables):
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started, peak = time.perf_counter(), 0
         streams = {"stdout": output, "stderr": errors}
-        with subprocess.Popen([*COMMAND, *arguments], env=environment(**variables), **streams) as run:
+        with subprocess.Popen(
+            [*COMMAND, *arguments], env=environment(**variables), **streams
+        ) as run:
             while run.poll() is None:
                 peak = max(peak, megabytes(run.pid))
                 time.sleep(0.02)

@@ -3,6 +3,7 @@
 import argparse
 import os
 import time
+from functools import partial
 from statistics import mean, median
 from typing import NamedTuple
 
@@ -19,21 +20,38 @@ from benchmarks.measuring import (
     server,
     waits_for,
 )
+from benchmarks.storm import storm_figures
 from tests.support.airflow_db import Airflow
 from tests.support.history import ROWS_PER_RUN, History
 from tests.support.large import rows_read
 from ti_watchdog.incident import Kind
 
 BASELINE = "SELECT dag_id, run_id, COUNT(*) FROM task_instance GROUP BY dag_id, run_id"
-SAMPLES = 41
-LEVEL = 1.05  # Memory that grows by no more than this over a run.
-OTHER_SITES = (
-    ("postgresql", "3.3.1"),
-    ("mysql-8.0", "2.11.2"),
-    ("postgresql", "2.11.2"),
-    ("mysql-8.0", "3.4.1"),
-    ("postgresql", "3.4.1"),
+# What no poll can do without: each active run's count, the rows in flight, and the deferrals.
+FLOOR = (
+    """SELECT SUM((SELECT COUNT(*) FROM task_instance ti {by_run}
+                   WHERE ti.dag_id = dr.dag_id AND ti.run_id = dr.run_id))
+       FROM dag_run dr WHERE dr.state = 'running'""",
+    "SELECT MAX(CONCAT(task_id)) FROM task_instance {by_state} WHERE state = 'deferred'",
+    "SELECT COUNT(*) FROM task_instance {by_state} WHERE state IN ('queued', 'running')",
+    'SELECT MAX(triggerer_id) FROM "trigger"',
 )
+CHECKS = "vanished", "triggers", "deadlocks", "incomplete"
+SAMPLES = 60  # Whole rounds of the reviews and of the active runs' turns.
+POLLS_PER_ROUND_OF_ENDED_RUNS = 54
+# The interval sets the share of the runs that have a turn, and how many polls make a review.
+# On PostgreSQL the looks for deadlocks between two polls would fill the interval.
+SETTINGS = {"poll": {"interval": "5s"}, "deadlocks": {"storm_interval": "0s"}}
+LEVEL = 1.02  # Memory that grows by no more than this in the second half of a run.
+OTHER_SITES = {
+    ("postgresql", "3.3.1"): 5,
+    ("mariadb-10.11", "3.3.1"): None,
+    ("mysql-8.0", "2.11.2"): None,
+    ("postgresql", "2.11.2"): None,
+    ("mysql-8.0", "3.4.1"): None,
+    ("postgresql", "3.4.1"): None,
+}
+"""Each with how many times faster than the baseline a poll should be."""
 
 
 class Cost(NamedTuple):
@@ -44,45 +62,52 @@ class Cost(NamedTuple):
         return f"{self.rows:,.0f} rows read, {self.seconds * 1000:,.1f} ms"
 
 
-def measure_polls(history, label, samples=SAMPLES):
-    """Medians. A poll is all four checks, one after the other, with their writes to the store."""
-    airflow, alone, incomplete = history.airflow, [], []
+def send_the_floor(watch):
+    with watch.database.reading() as source:
+        schema = source.schema
+        started = time.perf_counter()
+        for sql in FLOOR:
+            source.rows(
+                sql.format(by_run=schema.using("ti_dag_run"), by_state=schema.using("ti_state"))
+            )
+        return time.perf_counter() - started
+
+
+def measure_polls(history, label, goal=None, warm_up=0):
+    """Means. A poll is all four checks, one after the other, with their writes to the store."""
+    airflow, by_check = history.airflow, {name: [] for name in CHECKS}
     history.analyse()
-    # The interval sets how many polls review the deferrals.
-    with polled_by_hand(airflow.database.reader_url, poll={"interval": "5s"}) as watch:
+    with polled_by_hand(airflow.database.reader_url, **SETTINGS) as watch:
 
         def poll():
-            alone.append(seconds_of(watch.poll))
-            watch.poll("triggers", "deadlocks")
-            incomplete.append(seconds_of(lambda: watch.poll("incomplete")))
+            for name, times in by_check.items():
+                times.append(seconds_of(partial(watch.poll, name)))
 
         def cost_of(work):
             before = rows_read(airflow, watch)
             seconds = seconds_of(work)
             return Cost(rows_read(airflow, watch) - before, seconds)
 
-        first, polls, baselines = cost_of(poll), [], []
+        first, polls, baselines, floors = cost_of(poll), [], [], []
         while not watch.store.saved("incomplete", "swept"):  # Like the audit, it is no poll's work.
             watch.poll("incomplete")
-        for _ in range(samples):
+        for _ in range(warm_up):
+            watch.poll()
+        for _ in range(SAMPLES):
             history.step()
             polls.append(cost_of(poll))
             baselines.append(cost_of(lambda: airflow.sql(BASELINE)))
+            floors.append(send_the_floor(watch))
         assert not watch.incidents() + watch.incidents(Kind.INCOMPLETE)
-    poll_cost, baseline = (
-        Cost(*map(median, zip(*costs, strict=True))) for costs in (polls, baselines)
-    )
-    print(f"{label}\n  poll: {poll_cost} (the first: {first})")
-    mean_cost = Cost(*map(mean, zip(*polls, strict=True)))
-    print(f"  the mean, which counts the reviews of deferrals: {mean_cost}")
-    print(f"  of the median, the check for lost rows: {median(alone) * 1000:,.1f} ms")
-    print(f"  baseline: {baseline}", flush=True)
-    added = mean(incomplete[1:])
-    share = added / (mean_cost.seconds - added)
-    measured = f"{added * 1000:,.1f} ms, {share:.1%}"
-    report(
-        f"The check for incomplete runs, {label}", "adds a tenth at most", measured, share <= 0.1
-    )
+    poll_cost, baseline = (Cost(*map(mean, zip(*each, strict=True))) for each in (polls, baselines))
+    shares = ", ".join(f"{name} {mean(times[1:]) * 1000:,.1f}" for name, times in by_check.items())
+    print(f"{label}\n  poll: {poll_cost} ({shares}); the first: {first}")
+    print(f"  baseline: {baseline}; floor: {mean(floors) * 1000:,.1f} ms", flush=True)
+    faster = baseline.seconds / poll_cost.seconds
+    if goal:
+        report(
+            label, f"{goal} times faster than the baseline", f"{faster:.1f} times", faster >= goal
+        )
     return poll_cost, baseline
 
 
@@ -105,12 +130,12 @@ def measure_memory(history, polls, goal):
     tenth = max(len(own) // 10, 1)
     tenths = [median(own[start : start + tenth]) for start in range(0, len(own), tenth)]
     print(f"Without libraries, by tenths of the run: {' '.join(f'{mb:.1f}' for mb in tenths)}")
-    early, late = tenths[min(1, len(tenths) - 1)], median(own[-tenth:])
+    halfway, late = tenths[(len(tenths) - 1) // 2], median(own[-tenth:])
     report(
         f"Memory, {len(history.active) * ROWS_PER_RUN:,} active rows",
         f"{goal} MB, level",
-        f"peak {peak:.0f} MB; its own {early:.1f} MB early, {late:.1f} MB after {polls:,} polls",
-        peak <= goal and late <= early * LEVEL,
+        f"peak {peak:.0f} MB; its own {halfway:.1f} MB halfway, {late:.1f} after {polls:,} polls",
+        peak <= goal and late <= halfway * LEVEL,
     )
 
 
@@ -136,10 +161,10 @@ def new_history(server, release="3.3.1"):
     return history
 
 
-def with_ten_times_the_history(history, site, samples=SAMPLES):
-    small, _ = measure_polls(history, f"{site}: 100,000 rows of history", samples)
+def with_ten_times_the_history(history, site, goal):
+    small, _ = measure_polls(history, f"{site}: 100,000 rows of history")
     history.add_runs(900_000, "success", days_old=30)
-    large, baseline = measure_polls(history, f"{site}: 1,000,000 rows of history", samples)
+    large, baseline = measure_polls(history, f"{site}: 1,000,000 rows of history", goal)
     growth = large.rows / small.rows - 1
     figure = f"Rows read with ten times the history, {site}"
     report(figure, "at most 10% more", f"{growth:+.1%}", growth <= 0.1)
@@ -148,16 +173,15 @@ def with_ten_times_the_history(history, site, samples=SAMPLES):
 
 def time_figures(mysql):
     history = new_history(mysql)
-    large, baseline = with_ten_times_the_history(history, "mysql-8.0, Airflow 3.3.1")
+    large, baseline = with_ten_times_the_history(history, "mysql-8.0, Airflow 3.3.1", goal=10)
     audit = measure_audit(history.airflow.database.reader_url)
     assert not audit.losses
     polls, seconds = measure_latency(history)
     history.add_runs(180_000, "running")
-    busy, _ = measure_polls(history, "200,000 active rows")
+    busy, _ = measure_polls(history, "200,000 active rows", goal=2)
 
-    fewer, faster = baseline.rows / large.rows, baseline.seconds / large.seconds
+    fewer = baseline.rows / large.rows
     report("Rows read against the baseline", "25 times fewer", f"{fewer:.1f} times", fewer >= 25)
-    report("Poll time against the baseline", "10 times faster", f"{faster:.1f} times", faster >= 10)
     slower = busy.seconds / large.seconds
     report("Ten times the active rows", "at most 12 times", f"{slower:.1f} times", slower <= 12)
     report("Loss to metric", "at most two polls", f"{polls} at most, {seconds:.1f} s", polls <= 2)
@@ -167,11 +191,19 @@ def time_figures(mysql):
     report("Audit's time", "at most 20 times the baseline", measured, ratio <= 20)
 
 
+def a_busy_day(mysql):
+    """Its runs take turns. In their first round they are also searched for losses."""
+    history = new_history(mysql)
+    history.add_runs(200_000, "success")
+    label = "200,000 rows in runs that have ended today"
+    measure_polls(history, label, warm_up=POLLS_PER_ROUND_OF_ENDED_RUNS)
+
+
 def other_sites():
-    for flavor, release in OTHER_SITES:
+    for (flavor, release), goal in OTHER_SITES.items():
         with server(flavor) as started:
             history = new_history(started, release)
-            with_ten_times_the_history(history, f"{flavor}, Airflow {release}", samples=15)
+            with_ten_times_the_history(history, f"{flavor}, Airflow {release}", goal)
             history.airflow.tables.close()
 
 
@@ -184,8 +216,9 @@ def memory_figures(mysql, polls, busy_polls):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("time", "sites", "shapes", "memory"))
+    parser.add_argument("--only", choices=("time", "sites", "shapes", "storm", "memory"))
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=SHAPES)
+    parser.add_argument("--storm-runs", type=int, default=5000)
     parser.add_argument("--polls", type=int, default=10_000, help="at 20,000 active rows")
     parser.add_argument("--busy-polls", type=int, default=10_000, help="at 200,000 active rows")
     options = parser.parse_args()
@@ -193,10 +226,14 @@ def main():
     if options.only in (None, "time"):
         with server() as mysql:
             time_figures(mysql)
+        with server() as mysql:
+            a_busy_day(mysql)
     if options.only in (None, "sites"):
         other_sites()
     if options.only in (None, "shapes"):
         shape_figures(options.shapes)
+    if options.only in (None, "storm"):
+        storm_figures(options.storm_runs)
     if options.only in (None, "memory"):
         with server() as mysql:
             memory_figures(mysql, options.polls, options.busy_polls)

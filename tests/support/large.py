@@ -11,6 +11,8 @@ OF_RUN = "dag_id = :dag_id AND run_id = :run_id"
 ROWS_READ = {
     "mysql": """SELECT variable_value FROM performance_schema.global_status
         WHERE variable_name = 'Innodb_rows_read'""",
+    "mariadb": """SELECT variable_value FROM information_schema.global_status
+        WHERE variable_name = 'Rows_read'""",
     "postgresql": """SELECT (SELECT SUM(seq_tup_read) FROM pg_stat_user_tables)
         + (SELECT SUM(idx_tup_read) FROM pg_stat_user_indexes)""",
 }
@@ -30,7 +32,7 @@ def rows_read(airflow, watch=None):
             with watch.database.reading(airflow_schema=False) as source:
                 source.rows(report)
         time.sleep(COLLECTOR_SECONDS * has_collector)
-    return int(airflow.sql(ROWS_READ[airflow.tables.dialect])[0][0])
+    return int(airflow.sql(ROWS_READ[airflow.database.server.flavor.partition("-")[0]])[0][0])
 
 
 def rows_read_by(airflow, watch, work):

@@ -79,6 +79,11 @@ class Findings:
     rests_on_absence: bool = False
     """It resolves or forgets what the database no longer has, which is all in an empty one."""
 
+    @property
+    def has_any_to_store(self) -> bool:
+        saved = self.save, self.discard, self.counts, self.graphs, self.plans
+        return any((self.incidents, self.refreshed, *saved))
+
     def forget(self, *keys: str) -> None:
         """Discard saved values, also if this batch was to save them."""
         for key in keys:

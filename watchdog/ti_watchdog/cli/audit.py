@@ -31,7 +31,6 @@ from ti_watchdog.metadb.database import MetadataDatabase
 from ti_watchdog.metadb.schema import identify_release
 from ti_watchdog.render.cover import Cover, period_in_words
 from ti_watchdog.render.formats import write_csv, write_json
-from ti_watchdog.render.reports import write_html
 from ti_watchdog.triggers.check import OrphanAudit
 from ti_watchdog.vanished.audit import LossAudit
 from ti_watchdog.vanished.read.rows import require_all_read
@@ -111,6 +110,8 @@ def command(
         incidents = (replace(each, deployment=name) for each in progress.around(found))
         with opened(output) as out:
             if form == "html":
+                from ti_watchdog.render.reports import write_html  # Its templates take memory.
+
                 about = Cover(title="Audit report", deployment=name, scope=scope(start, dag_glob))
                 write_html(
                     incidents,

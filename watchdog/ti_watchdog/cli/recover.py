@@ -294,5 +294,9 @@ def _say(lines: Iterable[str], *, err: bool = True) -> None:
 
 
 def _write_json(endings: Iterable[tuple[Found, Ending | None]]) -> None:
-    json.dump([render.as_json(*each) for each in endings], sys.stdout, indent=2)
-    click.echo()
+    """As one list, and without holding it whole."""
+    opening = "["
+    for each in endings:
+        sys.stdout.write(opening + json.dumps([render.as_json(*each)], indent=2)[1:-2])
+        opening = ","
+    click.echo("[]" if opening == "[" else "\n]")

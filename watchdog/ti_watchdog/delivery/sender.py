@@ -3,14 +3,15 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
-
-from structlog.typing import FilteringBoundLogger
+from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 from ti_watchdog.errors import StateError, WatchdogError, describe_bug
 from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.store.outbox import Change
 from ti_watchdog.store.store import Store
+
+if TYPE_CHECKING:  # Commands import this module too, and the library takes 6 MB.
+    from structlog.typing import FilteringBoundLogger
 
 BATCH_SIZE = 50
 IDLE_SECONDS = 1.0
@@ -100,7 +101,7 @@ class Backoff:
 
     def __init__(
         self,
-        log: FilteringBoundLogger,
+        log: "FilteringBoundLogger",
         name: str,
         pauses: tuple[float, float],
         clock: Callable[[], float] = time.monotonic,
@@ -134,7 +135,7 @@ class Backoff:
 
 class OutboxSender:
     def __init__(
-        self, sink: Sink | GatheringSink, state: StateDirectory, log: FilteringBoundLogger
+        self, sink: Sink | GatheringSink, state: StateDirectory, log: "FilteringBoundLogger"
     ) -> None:
         self._sink = sink
         self._state = state

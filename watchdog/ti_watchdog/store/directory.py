@@ -5,9 +5,7 @@ import threading
 from collections.abc import Callable, Collection
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import BinaryIO
-
-from structlog.typing import FilteringBoundLogger
+from typing import TYPE_CHECKING, BinaryIO
 
 from ti_watchdog.config.outputs import RetentionSettings
 from ti_watchdog.errors import DamagedStateError, StateError
@@ -15,6 +13,9 @@ from ti_watchdog.store import lifecycle, plans, work
 from ti_watchdog.store.file import FILE_NAME, lock_directory
 from ti_watchdog.store.store import Store
 from ti_watchdog.timestamps import iso, utc_now
+
+if TYPE_CHECKING:  # Commands import this module too, and the library takes 6 MB.
+    from structlog.typing import FilteringBoundLogger
 
 # Small transactions, so that a check never waits long to save its findings.
 # Neither age nor a full file may end an alert.
@@ -51,7 +52,7 @@ class StateDirectory:
     def __init__(
         self,
         path: Path,
-        log: FilteringBoundLogger,
+        log: "FilteringBoundLogger",
         acknowledged: Collection[str] = (),
         sinks: Collection[str] = (),
         deployment: str | None = None,

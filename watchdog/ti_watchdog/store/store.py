@@ -6,9 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
-
-from structlog.typing import FilteringBoundLogger
+from typing import TYPE_CHECKING, Any
 
 from ti_watchdog.checks import Findings, Labels
 from ti_watchdog.incident import Confidence, Incident, Kind, Status
@@ -17,6 +15,9 @@ from ti_watchdog.store.file import Access, StateFile
 from ti_watchdog.store.lifecycle import AcknowledgedList, ChangeType, entry_for
 from ti_watchdog.store.outbox import Outbox
 from ti_watchdog.timestamps import as_utc, iso, utc_now
+
+if TYPE_CHECKING:  # Commands import this module too, and the library takes 6 MB.
+    from structlog.typing import FilteringBoundLogger
 
 SAVE_INCIDENT = """
 INSERT INTO incidents (id, kind, status, confidence, cause, outcome, dag_id, run_id, group_key,
@@ -69,7 +70,7 @@ class Store:
         read_only: bool = False,
         acknowledged: Collection[str] = (),
         deployment: str | None = None,
-        log: FilteringBoundLogger | None = None,
+        log: "FilteringBoundLogger | None" = None,
     ) -> None:
         """Only the daemon may `create`. Without a `deployment`, others take the one it last had."""
         access = Access.OWN if create else Access.READ if read_only else Access.WRITE
@@ -105,6 +106,8 @@ class Store:
         """Save a batch, all or nothing. Returns how many incidents changed."""
         now = now or utc_now()
         changed = 0
+        if not findings.has_any_to_store:
+            return changed
         with self.file.transaction() as connection:
             for group, plan in findings.plans.items():
                 plans.save(connection, group, _encode(plan))

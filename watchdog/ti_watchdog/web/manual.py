@@ -10,22 +10,22 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from flask import Blueprint, redirect
 from flask.typing import ResponseReturnValue
-from markdown_it import MarkdownIt
-from markdown_it.token import Token
 from markupsafe import Markup
 from werkzeug.exceptions import NotFound
 
 from ti_watchdog.render.kinds import RUNBOOKS
 from ti_watchdog.web.rendering import Renderer, root
 
+if TYPE_CHECKING:
+    from markdown_it.token import Token
+
 PACKAGE = Path(__file__).parents[1]
 # The wheel has a copy of docs/. An editable install reads the checkout's.
 FOLDER = PACKAGE / "docs" if (PACKAGE / "docs").is_dir() else PACKAGE.parents[1] / "docs"
-MARKDOWN = MarkdownIt("commonmark", {"html": False}).enable("table")
 
 
 class Page(NamedTuple):
@@ -54,7 +54,10 @@ def manual(render: Renderer) -> Blueprint:
 
 @cache
 def _page(name: str) -> Page:
-    tokens = MARKDOWN.parse((FOLDER / name).read_text("utf-8"))
+    from markdown_it import MarkdownIt  # Most daemons never show a page of the manual.
+
+    markdown = MarkdownIt("commonmark", {"html": False}).enable("table")
+    tokens = markdown.parse((FOLDER / name).read_text("utf-8"))
     headings = list(_anchor_headings(tokens))
     _label_cells(tokens)
     for token in tokens:
@@ -62,11 +65,11 @@ def _page(name: str) -> Page:
     return Page(
         title=headings[0][2],
         sections=[(anchor, text) for tag, anchor, text in headings if tag == "h2"],
-        body=Markup(MARKDOWN.renderer.render(tokens, MARKDOWN.options, {})),
+        body=Markup(markdown.renderer.render(tokens, markdown.options, {})),
     )
 
 
-def _anchor_headings(tokens: Sequence[Token]) -> Iterator[tuple[str, str, str]]:
+def _anchor_headings(tokens: "Sequence[Token]") -> Iterator[tuple[str, str, str]]:
     """Gives each the anchor that GitHub does. Yields its tag, its anchor and its text."""
     seen = Counter[str]()
     for token, content in pairwise(tokens):
@@ -79,7 +82,7 @@ def _anchor_headings(tokens: Sequence[Token]) -> Iterator[tuple[str, str, str]]:
             yield token.tag, anchor, text
 
 
-def _label_cells(tokens: Sequence[Token]) -> None:
+def _label_cells(tokens: "Sequence[Token]") -> None:
     """On a phone a row's cells are stacked, each behind the heading of its column."""
     columns: list[str] = []
     labels = iter(columns)
@@ -95,7 +98,7 @@ def _label_cells(tokens: Sequence[Token]) -> None:
             token.attrs["data-label"] = label
 
 
-def _mend_references(inline: Sequence[Token]) -> None:
+def _mend_references(inline: "Sequence[Token]") -> None:
     """A file outside the manual is named and not linked, and a picture is put in the page."""
     is_outside = False
     for token in inline:
@@ -108,5 +111,5 @@ def _mend_references(inline: Sequence[Token]) -> None:
             token.attrs["src"] = f"data:image/png;base64,{picture.decode()}"
 
 
-def _text(inline: Token) -> str:
+def _text(inline: "Token") -> str:
     return "".join(child.content for child in inline.children or [])
