@@ -20,7 +20,7 @@ COMMANDS = ("run", "audit", "recover", "doctor", "deadlocks", "incidents", "demo
 EXIT_FINDINGS = 1
 EXIT_FAILED = 2
 # At Python's default, a third of the time for a large DAG or run goes to looking for cycles.
-NEW_OBJECTS_PER_COLLECTION = 20_000
+NEW_OBJECTS_PER_COLLECTION = 10_000
 
 
 class _Commands(click.Group):

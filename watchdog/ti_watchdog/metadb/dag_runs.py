@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from sys import intern
 from typing import NamedTuple
 
 from ti_watchdog.metadb.batches import FIELD, pack, read_packed, text_or_empty
@@ -55,16 +56,16 @@ RUNS = "SELECT COUNT(*), {packed} FROM dag_run {index} WHERE id IN :ids"
 
 # No date of dag_run that a clear moves has an index, so the window is read in ranges of ids.
 RUNS_IN_WINDOW = """
-SELECT id, dag_id FROM dag_run
+SELECT COUNT(*), {packed} FROM dag_run
 WHERE id >= :first AND id < :after
   AND (state IN ('queued', 'running') OR :everything = 1
        OR end_date >= :since OR start_date >= :since
        OR (end_date IS NULL AND updated_at >= :since))
 """
-"""At the start of an audit, for 20,000 ids at a time: the runs of its period."""
+"""The runs of a period: for an audit among 20,000 ids at a time, for the first polls 2,000."""
 
 NEXT_ID = "SELECT MIN(id) FROM dag_run WHERE id >= :first"
-"""At the start of an audit: where the next range of ids begins."""
+"""After each such range: where the next begins."""
 
 # Only `extra` names the tasks, and a request may name several runs or DAGs.
 # The count keeps PostgreSQL from walking back through the whole log.
@@ -186,17 +187,21 @@ def _run(record: str, schema: Schema) -> Run:
 
 
 def runs_in_window(
-    source: Source, since: datetime | None, first: int
+    source: Source, since: datetime | None, first: int, span: int = IDS_PER_QUERY
 ) -> tuple[list[tuple[int, str]], int | None]:
     """The id and DAG of each such run among some ids, and the first id after them."""
-    rows = source.rows(
-        RUNS_IN_WINDOW,
+    found = read_packed(
+        source,
+        RUNS_IN_WINDOW.format(packed=pack(source, "id", "dag_id")),
         first=first,
-        after=first + IDS_PER_QUERY,
+        after=first + span,
         since=since or source.now,
         everything=int(since is None),
     )
-    return [tuple(row) for row in rows], source.value(NEXT_ID, first=first + IDS_PER_QUERY)
+    runs = [
+        (int(run), intern(dag_id)) for run, _, dag_id in (each.partition(FIELD) for each in found)
+    ]
+    return runs, source.value(NEXT_ID, first=first + span)
 
 
 def last_request(

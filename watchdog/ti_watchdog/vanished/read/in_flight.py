@@ -94,8 +94,8 @@ class InFlightReader:
         self._rows: dict[str, _Row] = {}
         self._ids: dict[str, set[str]] = {state: set() for state in IN_FLIGHT}
         self._with_stale_trigger: set[str] = set()
-        self._records: dict[RunName, dict[str, str]] = {}
-        self._touched: set[RunName] = set()
+        self._touched: dict[RunName, set[str]] = {}
+        """The records of the runs that have changed since they were packed."""
         self._packed: dict[RunName, str] = {}
         self._highest_trigger = 0
         self._highest_at_polls: list[int] = []
@@ -114,13 +114,13 @@ class InFlightReader:
         else:
             self._read_all(source)
         self._classes.read(source)
-        for run in self._touched:
-            if self._records[run]:
-                self._packed[run] = RECORD.join(sorted(self._records[run].values()))
+        while self._touched:
+            run, of_run = self._touched.popitem()
+            if of_run:
+                self._packed[run] = RECORD.join(sorted(of_run))
             else:
-                del self._records[run]
                 self._packed.pop(run, None)
-        self._touched.clear()
+        self._touched.clear()  # It would keep the size that it had at the first read.
         return self._packed
 
     def _read_all(self, source: Source) -> None:
@@ -185,8 +185,7 @@ class InFlightReader:
             return  # It has ended since its id was read.
         self._rows[row_id] = row
         self._ids[state].add(row_id)
-        self._records.setdefault(row.run, {})[row_id] = row.record
-        self._touched.add(row.run)
+        self._records_of(row.run).add(row.record)
         if trigger_id := _trigger_id(row):
             self._highest_trigger = max(self._highest_trigger, trigger_id)
             if state == "deferred":
@@ -194,14 +193,18 @@ class InFlightReader:
             else:
                 self._with_stale_trigger.add(row_id)
 
+    def _records_of(self, run: RunName) -> set[str]:
+        if run not in self._touched:
+            self._touched[run] = set(records(self._packed.get(run, "")))
+        return self._touched[run]
+
     def _remove(self, ids: Iterable[str]) -> dict[tuple[RunName, str], _Row]:
         removed = {}
         for row_id in ids:
             row = self._rows.pop(row_id)
             self._ids[row.record.partition(FIELD)[0]].remove(row_id)
             self._with_stale_trigger.discard(row_id)
-            del self._records[row.run][row_id]
-            self._touched.add(row.run)
+            self._records_of(row.run).discard(row.record)
             removed[_place(row)] = row
         return removed
 

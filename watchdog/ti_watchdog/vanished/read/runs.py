@@ -1,6 +1,7 @@
 """Which runs are new, and cheap checksums that show whether one has changed."""
 
 from collections.abc import Collection
+from sys import intern
 from typing import NamedTuple
 
 from ti_watchdog.metadb.batches import FIELD, checksum, concat, pack, read_packed, text_or_empty
@@ -68,8 +69,10 @@ def read_glances(source: Source, ids: Collection[int]) -> dict[int, Glance]:
     glances = {}
     for record in found:
         run, incarnation, state, updated, fingerprint, dag_id, run_id = record.split(FIELD, 6)
-        ref = RunRef(int(run), dag_id, run_id)
-        glances[ref.id] = Glance(ref, incarnation, state or None, updated or None, fingerprint)
+        ref = RunRef(int(run), intern(dag_id), intern(run_id))  # Several records keep these.
+        glances[ref.id] = Glance(
+            ref, incarnation, intern(state) or None, updated or None, fingerprint
+        )
     return glances
 
 

@@ -15,7 +15,7 @@ from itertools import chain
 from ti_watchdog.checks import Findings
 from ti_watchdog.errors import OverLimitError
 from ti_watchdog.metadb.batches import Batches
-from ti_watchdog.metadb.dag_runs import IDS_PER_QUERY, RunName, active_runs, runs_in_window
+from ti_watchdog.metadb.dag_runs import RunName, active_runs, runs_in_window
 from ti_watchdog.metadb.source import Source
 from ti_watchdog.timestamps import as_utc, iso
 from ti_watchdog.vanished.model import NewId
@@ -38,6 +38,8 @@ ACTIVE_ROUND, ENDED_ROUND = timedelta(seconds=30), timedelta(minutes=5)
 SHORTEST_TURN = timedelta(seconds=5)
 # A poll that comes no later than this still stands for one turn.
 LATENESS = 1.1
+# No date of a run has an index, so those that ended before the first poll are sought by id.
+IDS_LISTED_PER_POLL = 2000
 
 # Runs with incidents take turns, so that the cost of a poll does not grow with their number.
 MOST_FOLLOWED_CLOSELY = 20
@@ -142,12 +144,13 @@ class RunChooser:
         top = since.unlisted if since and since.unlisted is not None else now.run
         if top <= 0 or not self._listed_for:
             return 0
-        found, _ = runs_in_window(source, source.now - self._listed_for, top - IDS_PER_QUERY + 1)
+        rest = top - IDS_LISTED_PER_POLL
+        found, _ = runs_in_window(source, source.now - self._listed_for, rest + 1, top - rest)
         findings = Findings()
         for key in {key for key, _ in found} - active - watchlist.ended.keys():
             save_ended(findings, key, Ended("", iso(source.now)))
         yield findings
-        return top - IDS_PER_QUERY
+        return rest
 
     def _with_a_turn(self, saved: Mapping[int, Seen], live: Iterable[int]) -> set[int]:
         return {

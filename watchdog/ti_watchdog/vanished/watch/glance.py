@@ -80,6 +80,8 @@ def glance(
                 _save_if_changed(run, findings)
                 if run.id in chosen.followed_closely:
                     in_turn.append(run)
+                else:
+                    run.settle()
             elif watchlist.ended[run.id].seen_at < let_go_before:
                 discard_ended(findings, run.id)
         yield findings

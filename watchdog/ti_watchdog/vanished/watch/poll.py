@@ -46,6 +46,8 @@ SHARE_OF_INTERVAL = 0.8
 LEAST_SECONDS = 2
 # A run with more has a job of its own, so that no other waits for its documents.
 FEW_VERSIONS = 3
+# A run by itself takes as much memory as this many rows.
+LEAST_ROWS_OF_A_RUN = 50
 # For what no stamp shows, such as the passing of time.
 LONGEST_STAMP_LIFE = timedelta(minutes=10)
 # Time alone can settle a suspicion.
@@ -103,7 +105,8 @@ class Poller:
             else:
                 suspects.append(run)
         yield from self._jobs_to_judge(suspects)
-        sized = sorted(((run, run.seen.row_count) for run in changed), key=lambda each: each[1])
+        sizes = ((run, max(run.seen.row_count, LEAST_ROWS_OF_A_RUN)) for run in changed)
+        sized = sorted(sizes, key=lambda each: each[1])
         for batch in Batches(sized, ROWS_PER_PIECE):
             rows = sum(run.seen.row_count for run in batch)
             yield Job(set(batch), rows, self._compare_keys(batch))

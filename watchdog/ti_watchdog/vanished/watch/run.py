@@ -158,6 +158,8 @@ class WatchedRun:
     def settle(self) -> None:
         self.need, self.unread_reason = Need.NOTHING, None
         self.failures = self.polls_to_wait = 0
+        if self.saved:
+            self.seen = self.saved  # Two for each run would take memory for nothing.
 
 
 class Watchlist:
