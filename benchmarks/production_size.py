@@ -32,7 +32,7 @@ FLOOR = (
     """SELECT SUM((SELECT COUNT(*) FROM task_instance ti {by_run}
                    WHERE ti.dag_id = dr.dag_id AND ti.run_id = dr.run_id))
        FROM dag_run dr WHERE dr.state = 'running'""",
-    "SELECT MAX(CONCAT(task_id)) FROM task_instance {by_state} WHERE state = 'deferred'",
+    "SELECT SUM(trigger_id) FROM task_instance {by_state} WHERE state = 'deferred'",
     "SELECT COUNT(*) FROM task_instance {by_state} WHERE state IN ('queued', 'running')",
     'SELECT MAX(triggerer_id) FROM "trigger"',
 )
@@ -199,8 +199,10 @@ def a_busy_day(mysql):
     measure_polls(history, label, warm_up=POLLS_PER_ROUND_OF_ENDED_RUNS)
 
 
-def other_sites():
+def other_sites(releases):
     for (flavor, release), goal in OTHER_SITES.items():
+        if release not in releases:
+            continue
         with server(flavor) as started:
             history = new_history(started, release)
             with_ten_times_the_history(history, f"{flavor}, Airflow {release}", goal)
@@ -218,6 +220,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=("time", "sites", "shapes", "storm", "memory"))
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=SHAPES)
+    releases = sorted({release for _, release in OTHER_SITES})
+    parser.add_argument("--releases", nargs="+", choices=releases, default=releases)
     parser.add_argument("--storm-runs", type=int, default=5000)
     parser.add_argument("--polls", type=int, default=10_000, help="at 20,000 active rows")
     parser.add_argument("--busy-polls", type=int, default=10_000, help="at 200,000 active rows")
@@ -229,7 +233,7 @@ def main():
         with server() as mysql:
             a_busy_day(mysql)
     if options.only in (None, "sites"):
-        other_sites()
+        other_sites(options.releases)
     if options.only in (None, "shapes"):
         shape_figures(options.shapes)
     if options.only in (None, "storm"):

@@ -75,14 +75,20 @@ def _small_pieces(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("release", ["2.11.2", "3.3.1", at_full_size("3.4.1")])
-def test_a_poll_accuses_only_the_lost_row(stage, release, operation):
+@pytest.mark.parametrize("others", [0, 1], ids=["alone", "in a group"])
+def test_a_poll_accuses_only_the_lost_row(stage, release, operation, others):
     airflow, watch = stage("sqlite", release)
 
     def read(run, act):
+        group = [run, *(airflow.start_run("mapped") for _ in range(others))]
         watch.poll()
-        run.delete_row("publish")
+        for each in group:
+            each.delete_row("publish")
         with queries(act) as sent:
             watch.poll()
+        for each in group[1:]:
+            assert watch.lost()[each.run_id, "publish", -1] == "confirmed"
+            each.delete()
         watch.poll()
         return sent, [each for each in watch.incidents() if each.run_id == run.run_id]
 

@@ -9,6 +9,7 @@ from ti_watchdog.checks import INCIDENTS_PER_BATCH
 from ti_watchdog.metadb import mysql
 from ti_watchdog.timestamps import as_utc
 from ti_watchdog.vanished.read.rows import TOO_LARGE
+from ti_watchdog.vanished.watch.run import SHELVES
 
 
 def test_a_lost_row_is_reported_with_its_whole_snapshot(stage):
@@ -201,7 +202,7 @@ def test_an_ended_run_is_let_go(stage):
 
     assert watch.readings["watched_runs"] == {(): 0}
     kept = [key for key, _ in watch.store.saved_under("vanished", "")]
-    assert kept == ["bookmarks", f"ended/{run.id}", "landmark"]
+    assert kept == ["bookmarks", f"ended/{run.id % SHELVES}/{run.id}", "landmark"]
 
 
 def test_a_restart_repeats_nothing_and_finds_what_went_meanwhile(stage):

@@ -41,7 +41,8 @@ TICK_SECONDS = 0.1
 
 LONGEST_PAUSE_IN_TURNS = 8
 
-M_ARENA_MAX = -8
+M_ARENA_MAX, M_MMAP_THRESHOLD = -8, -3
+LARGE_BUFFER = 128 * 1024
 
 WITH_THREADS = ("apscheduler", "waitress")
 # Their errors reach a check, which reports them.
@@ -53,7 +54,7 @@ class Daemon:
         self, settings: Settings, write_line: WriteLine, *, has_open_pages: bool = False
     ) -> None:
         """Raises `ConfigError` for what no retry could mend. Touches no database yet."""
-        _share_one_heap()
+        _keep_the_heap_small()
         self._settings = settings
         deployment = settings.airflow.name
         self._writer = BackgroundWriter(write_line, deployment)
@@ -208,13 +209,17 @@ class Job:
             self._backoff.succeeded()
 
 
-def _share_one_heap() -> None:
+def _keep_the_heap_small() -> None:
     """glibc gives each thread a heap of its own, and each stays as large as it ever was.
 
+    It also moves large buffers into the heap once one has been freed. There the small texts that
+    outlive a poll split up the room that they leave, and the heap grows for hours.
     Call this before any thread starts. With another C library it does nothing.
     """
     with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_ARENA_MAX, 1)
+        mallopt(M_MMAP_THRESHOLD, LARGE_BUFFER)
 
 
 class LibraryLog(logging.Handler):

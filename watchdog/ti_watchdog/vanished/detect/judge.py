@@ -14,6 +14,7 @@ from ti_watchdog.vanished.evidence import Cause, Removal, Witness
 from ti_watchdog.vanished.model import Indexes, Key, indexes_of
 
 SEEN = Claim(Witness.MEMORY, "The row was there at the last poll.")
+SEEN_EARLIER = Claim(Witness.MEMORY, "The row was there at a recent poll.")
 MADE_ANEW = Claim(Witness.MEMORY, "The row has a new id, and no retry or clear accounts for it.")
 LOGGED = Claim(Witness.RESIDUE, "The log has events of this row.")
 ARCHIVED = Claim(Witness.RESIDUE, "Earlier tries of this row survive.")
@@ -88,7 +89,8 @@ def _gather_claims(case: Case, reported: Collection[Key], suspected: Collection[
     logged = {key: each[-1].at for key, each in case.events.items() if key.task_id not in loops}
     archived = {key: each[-1].archived_at for key, each in (case.archived or {}).items()}
     for key in case.difference.gone:
-        claims[key] = [SEEN]
+        is_fresh = not case.recollection or case.seen_at(key) == case.recollection.seen_at
+        claims[key] = [SEEN if is_fresh else SEEN_EARLIER]
     for traces, claim in ((logged, LOGGED), (archived, ARCHIVED)):
         for key, trace_at in traces.items():
             if lacks_row(key, indexes) and not _is_outdated(case, key, trace_at):

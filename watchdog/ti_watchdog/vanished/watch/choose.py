@@ -10,7 +10,6 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Se
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import partial
-from itertools import chain
 
 from ti_watchdog.checks import Findings
 from ti_watchdog.errors import OverLimitError
@@ -25,6 +24,7 @@ from ti_watchdog.vanished.read.in_flight import InFlightReader
 from ti_watchdog.vanished.read.rows import count_rows
 from ti_watchdog.vanished.watch.run import (
     ENDED_RUN_WATCH,
+    SHELVES,
     Ended,
     Seen,
     WatchedRun,
@@ -123,8 +123,9 @@ class RunChooser:
         live = {seen.ref.name: key for key, seen in saved.items() if seen.is_live}
         for key in runs.ids_by_name(source, (logged.keys() | in_flight.keys()) - live.keys()):
             watchlist.record_of(key).is_named = True
-        for name in logged.keys() & live.keys():
-            watchlist.note_events(watchlist.runs[live[name]], logged[name])
+        for key, seen in saved.items():
+            if keys := logged.get(seen.ref.name):
+                watchlist.note_events(watchlist.runs[key], keys)
         closely = _next_in_turn(self._closely, saved, MOST_FOLLOWED_CLOSELY, _may_change)
         has_rested = partial(_has_rested, source.now)
         closely |= _next_in_turn(self._rested, saved, MOST_READ_AGAIN, has_rested)
@@ -147,15 +148,20 @@ class RunChooser:
         rest = top - IDS_LISTED_PER_POLL
         found, _ = runs_in_window(source, source.now - self._listed_for, rest + 1, top - rest)
         findings = Findings()
-        for key in {key for key, _ in found} - active - watchlist.ended.keys():
-            save_ended(findings, key, Ended("", iso(source.now)))
+        for key, _ in found:
+            if key not in active and not watchlist.has_let_go(key):
+                save_ended(findings, key, Ended("", iso(source.now)))
         yield findings
         return rest
 
     def _with_a_turn(self, saved: Mapping[int, Seen], live: Iterable[int]) -> set[int]:
+        ended = dict(self._watchlist.ended_on(self._rota.among(range(SHELVES), ENDED_ROUND)))
+        for key, each in ended.items():
+            self._watchlist.record_of(key).ended = each
         return {
+            *ended,
             *self._rota.among(live, ACTIVE_ROUND),
-            *self._rota.among(chain(self._watchlist.ended, saved), ENDED_ROUND),
+            *self._rota.among(saved, ENDED_ROUND),
             *_next_in_turn(self._at_rest, saved, MOST_FOLLOWED_AT_REST, _is_at_rest),
         }
 

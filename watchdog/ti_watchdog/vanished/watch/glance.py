@@ -48,7 +48,7 @@ def glance(
     """Gives each run its need. The findings save what was seen of those that need nothing."""
     now, in_turn = iso(source.now), []
     let_go_before = iso(source.now - ENDED_RUN_WATCH)
-    sized = ((run, watchlist.last_row_count(run)) for run in chosen.runs)
+    sized = ((run, run.last_row_count) for run in chosen.runs)
     for batch in (batches := Batches(sized, ROWS_PER_GLANCE)):
         try:
             glances = runs.read_glances(source, [run.id for run in batch])
@@ -82,7 +82,7 @@ def glance(
                     in_turn.append(run)
                 else:
                     run.settle()
-            elif watchlist.ended[run.id].seen_at < let_go_before:
+            elif run.ended and run.ended.seen_at < let_go_before:
                 discard_ended(findings, run.id)
         yield findings
     if in_turn:
@@ -104,7 +104,7 @@ def _need(run: WatchedRun, watchlist: Watchlist, chosen: Chosen) -> Need:
     if run.is_from_audit:
         return Need.VERDICT
     if not before:
-        ended = None if run.is_wanted or seen.is_live else watchlist.ended.get(run.id)
+        ended = None if run.is_wanted or seen.is_live else run.ended
         return Need.NOTHING if ended and ended.fingerprint == seen.fingerprint else Need.SCREENING
     if seen.row_count < before.row_count:
         return Need.VERDICT

@@ -33,7 +33,9 @@ from ti_watchdog.vanished.reconcile import Missing, Reported
 from ti_watchdog.vanished.report.incidents import loss_id
 
 # Each is followed by the run's id, but for EXCUSED: that outlives the watch, and takes its group.
-RUN, ROWS, FOLLOWED, ENDED, EXCUSED = "run/", "rows/", "followed/", "ended/", "excused/"
+RUN, ROWS, FOLLOWED, EXCUSED = "run/", "rows/", "followed/", "excused/"
+# There can be many, so they stay in the store, on shelves that the polls read in turn.
+ENDED, SHELVES = "ended/{shelf}/", 54
 BOOKMARKS, UNREAD = "bookmarks", "unread"
 
 ENDED_RUN_WATCH = timedelta(days=1)
@@ -110,6 +112,8 @@ class WatchedRun:
     """Only for `Need.CLOSING`."""
 
     # Why to look at it.
+    ended: Ended | None = None
+    """It had been let go, and has its turn."""
     is_named: bool = False
     """It is not live, but the log or a row in flight has named it since the latest glance."""
     has_logged_a_new_row: bool = False
@@ -134,6 +138,11 @@ class WatchedRun:
     @property
     def is_waiting(self) -> bool:
         return self.need is not Need.NOTHING
+
+    @property
+    def last_row_count(self) -> int:
+        known = self.saved or self.ended
+        return row_count(known.fingerprint) if known else 0
 
     @property
     def is_wanted(self) -> bool:
@@ -169,10 +178,6 @@ class Watchlist:
         """`longest_wait` is how long the polls may only count an active run's rows."""
         self._store, self._longest_wait = store, longest_wait
         self.runs = {seen.ref.id: WatchedRun(seen.ref.id, seen) for seen in load_runs(store)}
-        self.ended = {
-            int(key.removeprefix(ENDED)): Ended(*value)
-            for key, value in store.saved_under(CHECK_NAME, ENDED)
-        }
         self.bookmarks = load_bookmarks(store)
         self._shapes: LRUCache[int, Highest] = LRUCache(SHARED_SHAPES)
 
@@ -193,8 +198,6 @@ class Watchlist:
                 self.record_of(int(key.removeprefix(RUN))).saved = None
             elif key.startswith(ROWS):
                 self.record_of(int(key.removeprefix(ROWS))).highest = None
-            elif key.startswith(ENDED):
-                self.ended.pop(int(key.removeprefix(ENDED)), None)
             elif key == BOOKMARKS:
                 self.bookmarks = None
         for key, value in findings.save.items():
@@ -202,14 +205,16 @@ class Watchlist:
                 self.record_of(value.ref.id).saved = value
             elif key.startswith(ROWS):
                 self.record_of(int(key.removeprefix(ROWS))).highest = None
-            elif key.startswith(ENDED):
-                self.ended[int(key.removeprefix(ENDED))] = value
             elif key == BOOKMARKS:
                 self.bookmarks = Bookmarks(**value)
 
-    def last_row_count(self, run: WatchedRun) -> int:
-        known = run.saved or self.ended.get(run.id)
-        return row_count(known.fingerprint) if known else 0
+    def ended_on(self, shelves: Iterable[int]) -> Iterator[tuple[int, Ended]]:
+        for prefix in (ENDED.format(shelf=shelf) for shelf in shelves):
+            for key, value in self._store.saved_under(CHECK_NAME, prefix):
+                yield int(key.removeprefix(prefix)), Ended(*value)
+
+    def has_let_go(self, run_id: int) -> bool:
+        return self._store.saved(CHECK_NAME, _ended_key(run_id)) is not None
 
     def highest_indexes(self, run: WatchedRun) -> Highest:
         """Runs of one DAG mostly have the same, and then share them."""
@@ -284,11 +289,15 @@ def save_run(findings: Findings, seen: Seen) -> None:
 
 
 def save_ended(findings: Findings, run_id: int, ended: Ended) -> None:
-    findings.save[f"{ENDED}{run_id}"] = ended
+    findings.save[_ended_key(run_id)] = ended
 
 
 def discard_ended(findings: Findings, run_id: int) -> None:
-    findings.forget(f"{ENDED}{run_id}")
+    findings.forget(_ended_key(run_id))
+
+
+def _ended_key(run_id: int) -> str:
+    return f"{ENDED.format(shelf=run_id % SHELVES)}{run_id}"
 
 
 def discard_run(findings: Findings, run: RunRef) -> None:
