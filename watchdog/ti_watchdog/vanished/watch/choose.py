@@ -123,12 +123,8 @@ class RunChooser:
         live = {seen.ref.name: key for key, seen in saved.items() if seen.is_live}
         for key in runs.ids_by_name(source, (logged.keys() | in_flight.keys()) - live.keys()):
             watchlist.record_of(key).is_named = True
-        for key, seen in saved.items():
-            if keys := logged.get(seen.ref.name):
-                watchlist.note_events(watchlist.runs[key], keys)
-        closely = _next_in_turn(self._closely, saved, MOST_FOLLOWED_CLOSELY, _may_change)
-        has_rested = partial(_has_rested, source.now)
-        closely |= _next_in_turn(self._rested, saved, MOST_READ_AGAIN, has_rested)
+        watchlist.note_events(logged)
+        closely = self._followed_closely(saved, source.now)
         ids = {*new, *flagged, *closely, *self._with_a_turn(saved, live.values())}
         ids.update(key for key, run in watchlist.runs.items() if run.is_wanted)
         still = [saved[key] for key in active.intersection(live.values()) - ids]
@@ -153,6 +149,11 @@ class RunChooser:
                 save_ended(findings, key, Ended("", iso(source.now)))
         yield findings
         return rest
+
+    def _followed_closely(self, saved: Mapping[int, Seen], now: datetime) -> set[int]:
+        changing = _next_in_turn(self._closely, saved, MOST_FOLLOWED_CLOSELY, _may_change)
+        rested = _next_in_turn(self._rested, saved, MOST_READ_AGAIN, partial(_has_rested, now))
+        return changing | rested
 
     def _with_a_turn(self, saved: Mapping[int, Seen], live: Iterable[int]) -> set[int]:
         ended = dict(self._watchlist.ended_on(self._rota.among(range(SHELVES), ENDED_ROUND)))

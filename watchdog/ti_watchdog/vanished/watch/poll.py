@@ -44,7 +44,7 @@ from ti_watchdog.vanished.watch.turns import ENDS_THE_POLL, Job, Step, Turns
 SHARE_OF_INTERVAL = 0.8
 # With a very short interval, most of the time would go to starting polls.
 LEAST_SECONDS = 2
-# A run with more has a job of its own, so that no other waits for its documents.
+# A run with more is judged apart, so that no other DAG's runs wait for its documents.
 FEW_VERSIONS = 3
 # A run by itself takes as much memory as this many rows.
 LEAST_ROWS_OF_A_RUN = 50
@@ -121,13 +121,13 @@ class Poller:
             yield Job(set(group), sum(map(rows.__getitem__, group)), steps)
 
     def _judge_together(self, group: list[WatchedRun]) -> Iterator[Step]:
-        """Whatever is wrong with one run must not hide the others, so then each gets a job."""
+        """One attempt. Each run that it leaves gets a job, so that no run can hide another."""
         try:
             yield from self._judge(group)
         except ENDS_THE_POLL:
             raise
         except Exception:
-            pass
+            pass  # It comes again in the job of the run that is to blame.
         for run in group:
             yield from self._jobs_to_judge([run])
 
@@ -169,9 +169,8 @@ class Poller:
         settled = {key: {*reported[key].missing, *reported[key].excused} for key in updated}
         if len(refs) > 1:
             return (yield from self._reader.read_cases(source, refs, recollect, settled))
-        return {
-            refs[0].id: (yield from self._reader.read_case(source, refs[0], recollect, settled))
-        }
+        case = yield from self._reader.read_case(source, refs[0], recollect, settled)
+        return {refs[0].id: case}
 
     def _handover(self, case: Case, verdict: Verdict, reported: Reported) -> Handover:
         settings, now = self._settings, utc_now()

@@ -4,7 +4,7 @@ The keys, the field names and the order within each list are part of the state f
 """
 
 import time
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timedelta
 from enum import Enum, auto
@@ -14,7 +14,7 @@ from cachetools import LRUCache
 
 from ti_watchdog.checks import Findings, StoredState
 from ti_watchdog.metadb.batches import RECORD, each_record
-from ti_watchdog.metadb.dag_runs import ACTIVE_RUN, IN_FLIGHT, UNMAPPED, RunRef
+from ti_watchdog.metadb.dag_runs import ACTIVE_RUN, IN_FLIGHT, RunName, RunRef
 from ti_watchdog.timestamps import as_utc, iso
 from ti_watchdog.vanished.detect.memory import Recollection, overlay
 from ti_watchdog.vanished.evidence import Removal
@@ -225,11 +225,15 @@ class Watchlist:
             run.highest = alike if alike == highest else highest
         return run.highest
 
-    def note_events(self, run: WatchedRun, keys: Iterable[Key]) -> None:
+    def note_events(self, logged: Mapping[RunName, Sequence[Key]]) -> None:
         """A row that is made and lost between two polls changes neither count nor checksum."""
-        run.has_logged_a_new_row |= any(
-            key.map_index > self.highest_indexes(run).get(key.task_id, UNMAPPED - 1) for key in keys
-        )
+        for run in self.runs.values():
+            if run.saved and (keys := logged.get(run.saved.ref.name)):
+                highest = self.highest_indexes(run)
+                run.has_logged_a_new_row |= any(
+                    key.task_id not in highest or key.map_index > highest[key.task_id]
+                    for key in keys
+                )
 
     def unfinished(self, run: WatchedRun) -> Seen:
         """The run as it was last saved, marked to be read again and as not seen since."""
