@@ -165,8 +165,8 @@ class RunTruth:
             return AT_ONCE if self._is_new or self.run.state == "running" else IN_AN_ENDED_RUN
         if before.get(key) in IN_FLIGHT or len(rows) != len(before):
             return AT_ONCE
-        if key not in before and key in self._just_logged:
-            return LOGGED_BETWEEN_POLLS
+        if key in self._just_logged:
+            return AT_ONCE if key in before else LOGGED_BETWEEN_POLLS
         if set(map(one_row_form, self._seen)) != set(map(one_row_form, rows)):
             return HIDDEN
         self.is_unwatched_change = True  # It came and went, and has left no trace.

@@ -38,9 +38,13 @@ def strike(runs):
     return {(run.run_id, "wait", -1): "confirmed" for run in runs}
 
 
-def plans(watch):
+def survey_of(watch):
     wanted = Wanted(ids=(), since=None, dag_glob="*", run_id=None)
-    return Survey(watch.database, cases.CaseReader(watch.settings), None, (), (), wanted).run()
+    return Survey(watch.database, cases.CaseReader(watch.settings), None, (), (), wanted)
+
+
+def plans(watch):
+    return survey_of(watch).run()
 
 
 def findings(watch):
@@ -151,3 +155,15 @@ def test_each_plan_names_its_own_later_runs(stage, monkeypatch, runs_read):
 
     later = {each.plan.run.run_id: "".join(each.later_runs) for each in plans(watch)}
     assert later == {"a": "bg", "c": "gh", "d": "bg", "e": "gh", "f": "gh"}
+
+
+def test_a_plan_that_is_made_again_names_the_runs_that_have_run_meanwhile(stage):
+    airflow, watch = stage()
+    damaged, later = storm(airflow, 1), airflow.start_run("chain")
+    strike(damaged)
+    survey = survey_of(watch)
+    (found,) = survey.run()
+    later.succeed()
+
+    assert not found.later_runs
+    assert survey.again(found, found.damaged.decisions).later_runs == (later.run_id,)

@@ -92,6 +92,19 @@ def test_a_row_in_flight_is_found_at_the_next_poll_though_another_hides_it(
     assert watch.lost() == lost(runs, "publish")
 
 
+@pytest.mark.parametrize("release", ["2.7.3", "2.11.2", "3.3.1"])
+def test_so_is_one_that_only_the_log_has_seen_in_flight(stage, release):
+    airflow, watch = stage("sqlite", release)
+    runs = about_to_expand(airflow)
+    poll(watch, 2)
+    for run in runs:
+        run.expand("wait", 2)
+        run.cascade("publish")
+    watch.poll()
+
+    assert watch.lost() == lost(runs, "publish")
+
+
 def test_so_is_one_of_more_scheduled_rows_than_a_poll_reads(stage, monkeypatch):
     monkeypatch.setattr(in_flight, "MOST_SCHEDULED", 1)
     airflow, watch = stage("sqlite", "3.1.7")

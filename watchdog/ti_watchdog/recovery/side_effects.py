@@ -88,6 +88,7 @@ class _Dated(NamedTuple):
 class _LaterRuns(NamedTuple):
     than: _Dated
     runs: list[_Dated]
+    read_at: datetime
 
     def of(self, run: _Dated) -> tuple[str, ...] | None:
         """The runs after a later one are among these. None if these do not settle it."""
@@ -177,9 +178,12 @@ class SideEffectReader:
     def _later_runs(self, case: Case, tasks: Set[str]) -> tuple[str, ...]:
         ref, names = case.run.ref, sorted(tasks)[:MOST_TASKS]
         run, key = _Dated(ref.id, case.run.logical_date, ref.run_id), (ref.dag_id, *names)
-        if names and (key not in self._later or self._later[key].of(run) is None):
-            self._later[key] = self._read_later_runs(ref.dag_id, run, names)
-        return (self._later[key].of(run) or ()) if names else ()
+        if not names:
+            return ()
+        known = self._later.get(key)
+        if not known or known.read_at < case.now or known.of(run) is None:
+            known = self._later[key] = self._read_later_runs(ref.dag_id, run, names)
+        return known.of(run) or ()
 
     def _read_later_runs(self, dag_id: str, run: _Dated, tasks: list[str]) -> _LaterRuns:
         with self._database.reading() as source:
@@ -193,7 +197,8 @@ class SideEffectReader:
             date = {"date": run.date} if run.date else {}
             values = {"dag_id": dag_id, "id": run.id, "most": LATER_RUNS_READ, **date}
             rows = source.rows(sql, **values, tasks=tasks, states=sorted(HAS_RUN))
-        return _LaterRuns(run, [_Dated(key, as_utc(at), name) for key, at, name in rows])
+        later = [_Dated(key, as_utc(at), name) for key, at, name in rows]
+        return _LaterRuns(run, later, source.now)
 
     @cached_property
     def _waiting_for_dags(self) -> list[tuple[str, str, str]]:

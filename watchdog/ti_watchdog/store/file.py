@@ -122,9 +122,8 @@ class StateFile:
             # A power cut may lose the last commits, saved values and incidents together; the next
             # poll then finds the same things again.
             connection.execute("PRAGMA synchronous = NORMAL")
-            connection.execute(
-                "PRAGMA cache_size = -256"
-            )  # For each thread; the kernel has one too.
+            # Small, as each thread has its own and the kernel has one too.
+            connection.execute("PRAGMA cache_size = -256")
             connection.execute("PRAGMA journal_size_limit = 16777216")
             connection.execute("PRAGMA temp_store = MEMORY")  # The root may be read-only.
         return connection

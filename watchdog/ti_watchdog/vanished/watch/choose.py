@@ -127,6 +127,7 @@ class RunChooser:
         closely = self._followed_closely(saved, source.now)
         ids = {*new, *flagged, *closely, *self._with_a_turn(saved, live.values())}
         ids.update(key for key, run in watchlist.runs.items() if run.is_wanted)
+        ids.update(live[name] for name in logged.keys() & live.keys())
         still = [saved[key] for key in active.intersection(live.values()) - ids]
         ids |= {*active, *live.values()} - self._unchanged(source, still, in_flight)
         records = map(watchlist.record_of, sorted(ids))
