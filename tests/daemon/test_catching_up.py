@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import time
+from datetime import timedelta
 
 import pytest
 
@@ -34,6 +35,7 @@ def damaged(stage):
         quiet = {"enabled": False}
         others = dict.fromkeys(("triggers", "deadlocks", "incomplete"), quiet)
         airflow, watch = stage("sqlite", **others, **settings)
+        airflow.behind = timedelta(days=2)
         run = airflow.start_run("chain")
         run.cascade("wait")
         run.finish()

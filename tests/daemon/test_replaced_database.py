@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -22,10 +23,12 @@ class Site:
         for each in self:
             execute(each.database.engine, [f"PRAGMA journal_mode = {journal}"])
         self.airflow.start_run("chain", "old", id=2).succeed("extract")
-        # Its id is neither watched nor new, so only an audit finds it.
+        # It is not of the last day and its id is neither watched nor new, so it needs an audit.
+        self.other.behind = timedelta(days=2)
         damaged = self.other.start_run("chain", "new", id=1)
         damaged.cascade("wait")
         damaged.finish()
+        self.other.behind = timedelta(0)
         self.watch = Watch(self.airflow.database.reader_url, directory)
         self.watch.poll("audit", "vanished")
         self.stop_airflow()

@@ -1,6 +1,7 @@
 """Ordinary operations and losses, chosen at random. Each returns a true value if it was done."""
 
 import random
+from functools import partial
 
 from tests.model.truth import MAPPED, RunTruth
 from tests.support.airflow_db import FINAL, operators, with_task, without_task
@@ -143,6 +144,10 @@ class Operations:
         if run := self._pick(self._active()):
             self.airflow.together(lambda: self._mark_failed(run))
         return run
+
+    def mark_the_oldest_run(self):
+        for run in self._active()[:1]:
+            self.airflow.together(partial(self._mark_failed, run))
 
     def _mark_failed(self, run):
         self.airflow.log("patch_dag_run", **run.name)

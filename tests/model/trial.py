@@ -67,6 +67,8 @@ class Trial:
         if self._hides_losses and self._timing.random() < 0.08:
             self._timing.choice([operations.hide_a_loss, operations.lose_a_quick_row])()
             self._poll_and_compare()
+            # Both add work, and runs that never end would leave nothing for `db clean`.
+            operations.mark_the_oldest_run()
         if self._timing.random() < 0.25:
             self._wait_for_the_losses()
 

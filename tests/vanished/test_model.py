@@ -34,7 +34,7 @@ ONCE_FAILED = {
     ],
 )
 def test_every_loss_is_found_and_nothing_else(stage, flavor, release, operations):
-    trial = Trial(*stage(flavor, release, **SETTINGS), seed=1)
+    trial = Trial(*stage(flavor, release, **SETTINGS), seed=8)
     trial.run(operations)
 
     assert trial.losses()[WITNESSED, "confirmed"] > operations / 100
