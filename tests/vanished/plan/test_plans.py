@@ -284,6 +284,29 @@ def test_a_task_that_the_dag_has_dropped_cannot_come_back(stage):
     assert plan_of(airflow)["refused"].startswith("The DAG no longer has leaf")
 
 
+@pytest.mark.parametrize("release", ["2.11.2", "3.3.1"])
+def test_nor_run_again_once_its_row_is_back(stage, release):
+    airflow, watch = stage(release=release)
+    run = start(airflow, "first leaf", "first other")
+    run.succeed("first")
+    run.cascade("leaf")
+    watch.poll()
+    run.add_rows([("leaf", -1)])
+    run.set("leaf", "failed")
+    watch.poll()
+    airflow.publish("dag", without_task(run.version.document, "leaf"))
+    run.adopt_latest_version()
+    airflow.publish("dag", with_task(run.version.document, "added"))
+    run.cascade("other")
+    watch.poll()
+
+    assert watch.lost() == {(run.run_id, "other", -1): "confirmed"}
+    (incident,) = (each for each in watch.incidents() if each.task_id == "other")
+    assert incident.evidence["recovery"]["steps"][0]["text"].startswith(
+        "The DAG no longer has leaf"
+    )
+
+
 def test_a_pinned_run_of_3_0_needs_a_person(stage):
     airflow, _ = stage(release="3.0.6")
     lose_and_finish(start(airflow, "first leaf", columns={"bundle_version": "abc"}), "leaf")

@@ -70,7 +70,8 @@ class _Planner:
         self._changes_code = case.dag.has_newer_version and (
             way is Way.ON_LATEST_VERSION or not case.run.is_pinned
         )
-        refusals.require_a_way(case, lost_tasks, self._changes_code)
+        undone = {key.task_id for key in damage.back} & {key.task_id for key in damage.to_redo}
+        refusals.require_a_way(case, lost_tasks | undone, self._changes_code)
         has_work = bool(damage.lost or damage.to_redo)
         creates = self.creates_rows or (self._changes_code and has_work)
         self._created = self._tasks_that_get_rows() if creates else set()

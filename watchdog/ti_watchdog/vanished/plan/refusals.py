@@ -98,7 +98,7 @@ def require_a_way(case: Case, lost_tasks: Set[str], changes_code: bool) -> None:
         )
     if dropped := lost_tasks - (own.tasks.keys() & target.tasks.keys()):
         raise CannotPlanError(
-            f"The DAG no longer has {named(dropped)}, so Airflow cannot create its row. "
+            f"The DAG no longer has {named(dropped)}, so Airflow cannot run it. "
             "If its work is still needed, do it by hand."
         )
     if case.structure.is_subdag:

@@ -411,7 +411,7 @@ class Selection:
             raise CannotPlanError(refusals.not_an_option(key, obstacles))
         row, last_try = case.rows.get(key), case.surroundings.last_tries.get(key)
         started_at = last_try.started_at if last_try else row.start_date if row else None
-        task = case.task(key.task_id) or (case.dag.newer and case.dag.newer.tasks[key.task_id])
+        task = case.task(key.task_id) or (case.dag.newer and case.dag.newer.tasks.get(key.task_id))
         if why_not_again:
             reason = why_not_again
         self.choices[key] = Choice(
