@@ -1,5 +1,6 @@
 """The damaged runs of a DAG are read together, and each gets the verdict that it would alone."""
 
+import gc
 from datetime import timedelta
 
 import pytest
@@ -9,6 +10,7 @@ from tests.support.marks import at_full_size
 from tests.support.queries import queries
 from ti_watchdog.recovery import side_effects
 from ti_watchdog.recovery.survey import Survey, Wanted
+from ti_watchdog.vanished.detect.case import Case
 from ti_watchdog.vanished.read import cases, events
 from ti_watchdog.vanished.watch import poll
 
@@ -167,3 +169,20 @@ def test_a_plan_that_is_made_again_names_the_runs_that_have_run_meanwhile(stage)
 
     assert not found.later_runs
     assert survey.again(found, found.damaged.decisions).later_runs == (later.run_id,)
+
+
+@pytest.mark.parametrize("read", [plans, lambda w: w.audit(), lambda w: w.poll()])
+def test_a_run_that_has_been_judged_is_freed_at_once(stage, read):
+    airflow, watch = stage("sqlite")
+    runs = storm(airflow, 3)
+    watch.poll()
+    strike(runs)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        read(watch)
+        gc.collect()
+        assert not [each for each in gc.garbage if isinstance(each, Case)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

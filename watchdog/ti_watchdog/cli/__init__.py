@@ -33,6 +33,8 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         gc.set_threshold(NEW_OBJECTS_PER_COLLECTION)
+        # structlog would load it, and 4 MB with it, for coloured tracebacks that we never print.
+        sys.modules.setdefault("rich.console", None)  # type: ignore[arg-type]
         command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
         gc.freeze()  # The libraries stay for good, so no collection needs to walk through them.
         return command

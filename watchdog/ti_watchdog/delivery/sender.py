@@ -10,7 +10,7 @@ from ti_watchdog.store.directory import StateDirectory
 from ti_watchdog.store.outbox import Change
 from ti_watchdog.store.store import Store
 
-if TYPE_CHECKING:  # Commands import this module too, and the library takes 6 MB.
+if TYPE_CHECKING:  # Commands import this module too, and need not load the library.
     from structlog.typing import FilteringBoundLogger
 
 BATCH_SIZE = 50

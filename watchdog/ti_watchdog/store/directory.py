@@ -14,7 +14,7 @@ from ti_watchdog.store.file import FILE_NAME, lock_directory
 from ti_watchdog.store.store import Store
 from ti_watchdog.timestamps import iso, utc_now
 
-if TYPE_CHECKING:  # Commands import this module too, and the library takes 6 MB.
+if TYPE_CHECKING:  # Commands import this module too, and need not load the library.
     from structlog.typing import FilteringBoundLogger
 
 # Small transactions, so that a check never waits long to save its findings.

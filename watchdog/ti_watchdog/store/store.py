@@ -16,7 +16,7 @@ from ti_watchdog.store.lifecycle import AcknowledgedList, ChangeType, entry_for
 from ti_watchdog.store.outbox import Outbox
 from ti_watchdog.timestamps import as_utc, iso, utc_now
 
-if TYPE_CHECKING:  # Commands import this module too, and the library takes 6 MB.
+if TYPE_CHECKING:  # Commands import this module too, and need not load the library.
     from structlog.typing import FilteringBoundLogger
 
 SAVE_INCIDENT = """

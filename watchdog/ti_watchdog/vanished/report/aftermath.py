@@ -222,7 +222,8 @@ class Aftermath:
 
     @cached_property
     def _ran(self) -> Reach:
-        return Reach(self._tasks, lambda child: not HAS_RUN.isdisjoint(self._states.get(child, ())))
+        states = self._states
+        return Reach(self._tasks, lambda child: not HAS_RUN.isdisjoint(states.get(child, ())))
 
     @cached_property
     def _stranded(self) -> Reach:

@@ -3,14 +3,14 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Set
 from datetime import datetime
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 from ti_watchdog.incident import Work
 from ti_watchdog.metadb.dag_runs import FAILED, FINISHED, IN_FLIGHT, LONG_AGO, NO_STATE, Run
 from ti_watchdog.metadb.structure import ancestors
 from ti_watchdog.vanished.detect.case import Case
-from ti_watchdog.vanished.model import HAS_RUN, Key, Row
+from ti_watchdog.vanished.model import HAS_RUN, Key, Row, Rows
 from ti_watchdog.vanished.plan.graph import RowGraph
 
 # A cleared row keeps its old start date until it runs again.
@@ -32,7 +32,7 @@ class Works:
 
     def __init__(self, case: Case, left_alone: Set[str] = frozenset()) -> None:
         self._graph, self._run = RowGraph(case, left_alone), case.run
-        self._below = lru_cache(maxsize=4)(lambda place: _Below(self._graph, case.run, place))
+        self._below = lru_cache(maxsize=4)(partial(_Below, self._graph, case.run))
 
     def of(self, key: Key, had_finished: bool = False) -> WorkState:
         """If the lost row `had_finished`, its children had its results: only its rerun counts."""
@@ -142,16 +142,25 @@ class Idleness:
     """
 
     def __init__(self, case: Case) -> None:
-        self._graph, self._rows, run = RowGraph(case), case.rows, case.run
+        graph, rows, run = RowGraph(case), case.rows, case.run
         # Not the run's `updated_at`, which the scheduler touches at each loop.
         dates = filter(None, (run.queued_at, run.start_date))
         self._of_run = _Activity(False, max(dates, default=LONG_AGO))
-        self._of_all = cache(lambda: self._of_rows(case.rows))
-        self._of_task = cache(lambda task_id: self._of_rows(self._graph.of_task(task_id)))
-        self._above = cache(self._above_tasks)
-        self._below = lru_cache(maxsize=4)(
-            lambda place: self._with_upstream(self._graph.dependants([place]))
-        )
+        # No cache refers to `self`: in a cycle, the run's rows would wait for the collector.
+        of_task = cache(lambda task_id: _of_rows(rows, graph.of_task(task_id)))
+
+        @cache
+        def above(task_ids: frozenset[str]) -> _Activity:
+            """Finished ones too: the wait for a slot begins only when the last parent ends."""
+            return _together(map(of_task, ancestors(graph.tasks, task_ids)))
+
+        def with_upstream(keys: set[Key]) -> _Activity:
+            waiting = frozenset(key.task_id for key in keys if rows[key].state not in FINISHED)
+            return _together([_of_rows(rows, keys), above(waiting)])
+
+        self._graph, self._with_upstream = graph, with_upstream
+        self._of_all = cache(partial(_of_rows, rows, rows))
+        self._below = lru_cache(maxsize=4)(lambda place: with_upstream(graph.dependants([place])))
 
     def since(self, key: Key, had_finished: bool) -> datetime | None:
         """None while a row is at work. If it `had_finished`, its children do not need it."""
@@ -165,20 +174,12 @@ class Idleness:
         is_at_work, moved_at = _together(parts)
         return None if is_at_work else moved_at
 
-    def _with_upstream(self, keys: set[Key]) -> _Activity:
-        waiting = frozenset(key.task_id for key in keys if self._rows[key].state not in FINISHED)
-        return _together([self._of_rows(keys), self._above(waiting)])
 
-    def _above_tasks(self, task_ids: frozenset[str]) -> _Activity:
-        """Finished ones too: the wait for a slot begins only when the last parent ends."""
-        return _together(map(self._of_task, ancestors(self._graph.tasks, task_ids)))
-
-    def _of_rows(self, keys: Iterable[Key]) -> _Activity:
-        rows = (self._rows[key] for key in keys)
-        return _together(
-            _Activity(row.state in AT_WORK, row.updated_at or row.end_date or LONG_AGO)
-            for row in rows
-        )
+def _of_rows(rows: Rows, keys: Iterable[Key]) -> _Activity:
+    return _together(
+        _Activity(row.state in AT_WORK, row.updated_at or row.end_date or LONG_AGO)
+        for row in map(rows.__getitem__, keys)
+    )
 
 
 def _together(parts: Iterable[_Activity]) -> _Activity:
