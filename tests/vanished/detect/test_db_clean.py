@@ -346,6 +346,21 @@ def test_a_run_that_is_cleared_after_a_clean_up_pages_only_for_later_losses(stag
     assert watch.lost()["again", "publish", -1] == "confirmed"
 
 
+@pytest.mark.parametrize("release", ["3.1.7", "3.3.1"])
+def test_a_clean_up_cannot_have_taken_the_index_of_a_placeholder_seen_since(stage, release):
+    airflow, watch = stage("sqlite", release)
+    run = airflow.start_run("mapped")
+    run.produce("make", 1)
+    run.finish("failed")
+    airflow.db_clean(airflow.now() - timedelta(days=1), ["task_instance"])
+    run.clear("publish")
+    watch.poll()
+    run.delete_row("wait")
+    watch.poll()
+
+    assert watch.lost() == {(run.run_id, "wait", 0): "confirmed"}
+
+
 def test_a_row_that_is_cleaned_and_made_anew_between_two_polls_is_only_suspected(stage):
     airflow, watch = stage()
     run = airflow.start_run("chain")

@@ -1,5 +1,7 @@
 """Airflow's deliberate deletes raise nothing, and what only resembles one explains nothing."""
 
+from datetime import timedelta
+
 import pytest
 
 from tests.support.airflow_db import with_task, without_task
@@ -75,6 +77,20 @@ def test_a_delete_in_the_ui_of_airflow_2_stays_explained(stage, release, event):
 
     assert (watch.incidents(), explained(watch)) == ([], {"ui_delete": 1})
     assert watch.audit()[0] == {(run.run_id, "publish", -1): "suspected"}
+
+
+def test_a_delete_from_before_a_placeholder_was_seen_does_not_excuse_its_index(stage):
+    airflow, watch = stage("sqlite", "2.11.2")
+    airflow.behind = timedelta(hours=1)
+    run = airflow.start_run("mapped")
+    airflow.log("action_muldelete")
+    airflow.behind = timedelta(0)
+    run.produce("make", 1)
+    watch.poll()
+    run.delete_row("wait")
+    watch.poll()
+
+    assert watch.lost() == {(run.run_id, "wait", 0): "confirmed"}
 
 
 REMOVALS = {

@@ -134,8 +134,13 @@ def _ui_delete(case: Case, key: Key) -> Excuse:
 def _deletes_since(case: Case, key: Key) -> list[Operation]:
     """Those that were asked for while the row may still have been there."""
     last_event = [event.at for event in case.events_of(key)[-1:]]
-    since = max(case.seen_at(key) or case.born_at, *last_event, case.born_at) - REQUEST_LEAD
+    since = max(_gone_after(case, key) or case.born_at, *last_event, case.born_at) - REQUEST_LEAD
     return [each for each in case.traces.deletes if each.at >= since]
+
+
+def _gone_after(case: Case, key: Key) -> datetime | None:
+    """An index that no poll has seen was made after the last poll that saw its placeholder."""
+    return case.seen_at(key) or case.seen_at(key._replace(map_index=UNMAPPED))
 
 
 def _db_clean_excuse(case: Case, key: Key) -> Excuse:
@@ -158,7 +163,7 @@ def _was_cleaned_and_cleared_since(case: Case, moment: datetime) -> bool:
 def _before_the_last_clear(case: Case, key: Key) -> Excuse:
     """The run may have been at rest then. It may need the row now, so that is only a doubt."""
     sightings = [case.born_after, *(event.at for event in case.events_of(key)[-1:])]
-    if seen_at := case.seen_at(key):
+    if seen_at := _gone_after(case, key):
         sightings.append(seen_at)
     if not _was_cleaned_and_cleared_since(case, max(sightings)):
         return None
