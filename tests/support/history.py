@@ -17,10 +17,11 @@ ROWS = "dag_run dr CROSS JOIN bench_task t WHERE dr.id BETWEEN :first AND :last"
 IS_DEFERRED = "dr.state = 'running' AND t.state = 'deferred'"
 ROW_NUMBER = "dr.id * 100 + t.place"
 # Airflow's ids begin with the time, so a run's rows lie side by side.
+# They are of version 7, and MariaDB refuses some that are of none.
 ROW_ID = {
-    "mysql": "CONCAT(LPAD(HEX({}), 16, '0'), LEFT(MD5(RAND()), 16))",
-    "postgresql": "CAST(lpad(to_hex(CAST({} AS bigint)), 16, '0')"
-    " || left(md5(random() || ''), 16) AS uuid)",
+    "mysql": "CONCAT(LPAD(HEX({}), 12, '0'), '70008', LEFT(MD5(RAND()), 15))",
+    "postgresql": "CAST(lpad(to_hex(CAST({} AS bigint)), 12, '0')"
+    " || '70008' || left(md5(random() || ''), 15) AS uuid)",
 }
 REGION_ID = {
     "mysql": "UNHEX(LPAD(HEX({}), 32, '0'))",
