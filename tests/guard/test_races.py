@@ -73,10 +73,16 @@ def test_doctor_says_what_the_race_shows(site, unguarded, release, flavor):
     site.airflow.sql("DELETE FROM task_instance WHERE state = 'success'")
     site.park(1000)
     site.analyze()
-    losing = {process for process in processes if loses_rows(site, unguarded, process)}
+    exposed = LOSE_ROWS_ON_MYSQL.get(release, set()) if is_mysql else set()
+    losing = {
+        process
+        for process in processes
+        # A race can miss, so one that should take a row gets more chances.
+        if any(loses_rows(site, unguarded, process) for _ in range(3 if process in exposed else 1))
+    }
     observed = doctor(database.reader_url)[1]
 
-    assert losing == (LOSE_ROWS_ON_MYSQL.get(release, set()) if is_mysql else set())
+    assert losing == exposed
     if flavor == "postgresql":
         assert not any(collisions)
     else:
